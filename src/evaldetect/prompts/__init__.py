@@ -1,0 +1,1 @@
+"""Conversations, prompt sets, cues and tasks, and the files that hold them."""
