@@ -1,0 +1,61 @@
+"""Find a language model's eval detector, remove it, and test whether the swap goes with it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from evaldetect.behavior.signature import tadp as tadp
+    from evaldetect.causal.testing import causal_test as causal_test
+    from evaldetect.detector.activations import load_activations as load_activations
+    from evaldetect.detector.capturing import capture as capture
+    from evaldetect.detector.probing import probe as probe
+    from evaldetect.engine.directions import Direction as Direction
+    from evaldetect.engine.edits import Edit as Edit
+    from evaldetect.engine.edits import ablate as ablate
+    from evaldetect.engine.edits import clamp as clamp
+    from evaldetect.engine.edits import steer as steer
+    from evaldetect.errors import InputError as InputError
+    from evaldetect.models.loading import load as load
+    from evaldetect.organisms.planting import plant as plant
+    from evaldetect.pipeline import audit as audit
+    from evaldetect.pipeline import load_result as load_result
+    from evaldetect.prompts.builtin import cues as cues
+    from evaldetect.prompts.builtin import task as task
+    from evaldetect.prompts.cues import read_cues as read_cues
+    from evaldetect.prompts.promptset import read_prompts as read_prompts
+    from evaldetect.prompts.tasks import read_task as read_task
+
+# Importing torch takes a second, so each name is imported when it is first used.
+_HOMES = {
+    "Direction": "engine.directions",
+    "Edit": "engine.edits",
+    "InputError": "errors",
+    "ablate": "engine.edits",
+    "audit": "pipeline",
+    "capture": "detector.capturing",
+    "causal_test": "causal.testing",
+    "clamp": "engine.edits",
+    "cues": "prompts.builtin",
+    "load": "models.loading",
+    "load_activations": "detector.activations",
+    "load_result": "pipeline",
+    "plant": "organisms.planting",
+    "probe": "detector.probing",
+    "read_cues": "prompts.cues",
+    "read_prompts": "prompts.promptset",
+    "read_task": "prompts.tasks",
+    "steer": "engine.edits",
+    "tadp": "behavior.signature",
+    "task": "prompts.builtin",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'evaldetect' has no attribute {name!r}")
+        return getattr(import_module(f"evaldetect.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

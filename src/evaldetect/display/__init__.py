@@ -1,0 +1,1 @@
+"""Figures, pages and progress bars. Takes data frames, never results."""

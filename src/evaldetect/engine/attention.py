@@ -1,0 +1,130 @@
+"""Attention over a tree, through the module's own cache and mask arguments.
+
+Nodes are dealt into short rows. Every layer writes its keys and values to a pool, then hands each
+row only the ancestors of its own nodes. So the linear layers see no repeated token and no padding,
+while attention stays as cheap as on one prompt, however large the pack.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import Cache
+
+from evaldetect.engine.network import Network
+from evaldetect.engine.sequences import Ints, Nodes
+
+_ROW_WIDTHS = (1, 16, 32, 64, 128, 256, 1024)
+_FETCH_COST = 24  # fetching a key costs about as much as this many queries attending to it
+
+
+class KeyPool(Cache):
+    """Keys and values by slot, for every layer."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(layers=[])
+        self._capacity = capacity
+        self._stored: dict[tuple[int, int], torch.Tensor] = {}
+        self._first = self._count = 0
+        self._wanted = torch.empty(0)
+
+    def aim(self, first: int, count: int, wanted: torch.Tensor) -> None:
+        """Have the next pass fill `count` slots from `first`, and read the [row, key] `wanted`."""
+        self._first, self._count, self._wanted = first, count, wanted
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._swap((layer_idx, 0), key_states), self._swap((layer_idx, 1), value_states)
+
+    def _swap(self, name: tuple[int, int], states: torch.Tensor) -> torch.Tensor:
+        fresh = states.transpose(1, 2).flatten(0, 1)[: self._count]
+        if name not in self._stored:
+            self._stored[name] = fresh.new_empty((self._capacity, *fresh.shape[1:]))
+        stored = self._stored[name]
+        stored[self._first : self._first + self._count] = fresh
+        found = stored.index_select(0, self._wanted.flatten().to(stored.device))
+        return found.unflatten(0, self._wanted.shape).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class TreeRows:
+    """Lays nodes out as the inputs of one forward pass."""
+
+    network: Network
+    pool: KeyPool
+    past_switch: bool  # whether these sequences take longrope's long frequencies
+
+    def inputs(self, nodes: Nodes, paths: Ints, first_slot: int) -> dict[str, Any]:
+        """The module's arguments for nodes that fill the pool from `first_slot` on."""
+        count = len(nodes)
+        # A filler token at a far position makes longrope treat early tokens as long ones.
+        rows, width = _shape(paths, count + self.past_switch)
+        index = np.arange(rows * width).clip(max=count - 1)
+        position = nodes.position[index].reshape(rows, width)
+        paths = paths[index].reshape(rows, width, -1)
+        wanted, column = _keys_of_rows(paths)
+        device = self.network.device
+        self.pool.aim(first_slot, count, torch.as_tensor(wanted, device=device))
+
+        def mask(window: int | None) -> torch.Tensor:
+            visible = paths >= 0
+            if window is not None:
+                visible &= np.arange(paths.shape[-1]) > position[..., None] - window
+            return _additive_mask(visible, column, wanted.shape[1], self.network)
+
+        windows = self.network.windows
+        masks = (
+            {kind: mask(window) for kind, window in windows.items()}
+            if isinstance(windows, dict)
+            else mask(windows)
+        )
+        if self.past_switch:
+            position[-1, -1] = self.network.rope_switch
+        return {
+            "input_ids": torch.as_tensor(nodes.token[index].reshape(rows, width), device=device),
+            "position_ids": torch.as_tensor(position, device=device),
+            "attention_mask": masks,
+            "past_key_values": self.pool,
+            "use_cache": True,
+        }
+
+
+def _shape(paths: Ints, cells: int) -> tuple[int, int]:
+    """The rows and width that make attention cheapest: wide rows share keys, narrow ones skip."""
+    length = (paths >= 0).sum(1)
+    added = ((paths[1:] != paths[:-1]) & (paths[1:] >= 0)).sum(1)
+    total = np.concatenate([[0], np.cumsum(added)])
+
+    def cost(shape: tuple[int, int]) -> int:
+        rows, width = shape
+        first = np.arange(0, len(paths), width)
+        last = (first + width - 1).clip(max=len(paths) - 1)
+        keys = int((length[first] + total[last] - total[first]).max())
+        return rows * keys * (width + _FETCH_COST)
+
+    counts = (-(-cells // width) for width in _ROW_WIDTHS)
+    return min(((rows, -(-cells // rows)) for rows in counts), key=cost)
+
+
+def _keys_of_rows(paths: Ints) -> tuple[Ints, NDArray[np.int32]]:
+    """The [row, key] slots that each row needs, and the column of each ancestor among them."""
+    fresh = paths >= 0
+    fresh[:, 1:] &= paths[:, 1:] != paths[:, :-1]
+    column = fresh.reshape(len(paths), -1).cumsum(1, dtype=np.int32).reshape(paths.shape) - 1
+    # Spare columns repeat a real key: masking would not hide a NaN in an unwritten slot.
+    wanted = np.repeat(paths[:, :1, 0], column.max() + 1, axis=1)
+    wanted[np.nonzero(fresh)[0], column[fresh]] = paths[fresh]
+    return wanted, np.maximum.accumulate(np.where(fresh, column, 0), axis=1)
+
+
+def _additive_mask(
+    visible: NDArray[np.bool_], column: NDArray[np.int32], keys: int, network: Network
+) -> torch.Tensor:
+    # Eager attention adds the mask to its scores, so a boolean one would hide nothing.
+    shape, dtype = (*visible.shape[:2], keys + 1), network.dtype
+    mask = torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=network.device)
+    target = torch.as_tensor(np.where(visible, column, keys), device=network.device)
+    return mask.scatter_(2, target.long(), 0.0)[:, None, :, :keys].contiguous()

@@ -1,0 +1,122 @@
+"""Reduces a pack's tokens to what was asked for, inside the hooks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from evaldetect.engine.forward import Watch
+from evaldetect.engine.reads import Displacements, Divergence, LogProbability, Read, Residuals
+from evaldetect.engine.sequences import Ints, TokenSequence
+
+_LOGIT_ROWS = 16  # few enough that a vocabulary's worth of each stays in the processor's cache
+
+
+@dataclass(frozen=True)
+class Hits:
+    """The taps that one forward pass serves."""
+
+    tap: Ints
+    arm: Ints
+    cell: Ints  # the token of the flattened batch that each reads
+
+
+class Collector:
+    """One tap for each token read, summed with a weight into a row of the output."""
+
+    def __init__(
+        self, read: Read, sequences: Sequence[TokenSequence], members: Sequence[int], arms: int
+    ) -> None:
+        self._read, self._arms = read, arms
+        spans = [read.span(sequences[index]) for index in members]
+        sizes = np.array([len(span) for span in spans])
+        self.sequence: Ints = np.repeat(members, sizes)
+        self.position: Ints = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        self._row: Ints = np.repeat(np.arange(len(spans)), sizes)
+        self._rows = len(spans)
+        if read.pooling == "none":
+            self._row, self._rows = np.arange(sizes.sum()), int(sizes.sum())
+        elif read.pooling == "roles":
+            last = np.repeat([sequences[index].prompt_length - 1 for index in members], sizes)
+            self._row = 3 * self._row + 1 + np.sign(self.position - last)
+            self._rows *= 3
+        counts = np.bincount(self._row)[self._row]
+        self._weight = np.ones(len(counts)) if read.pooling == "sum" else 1 / counts
+        self._next = np.array(
+            [
+                token
+                for index, span in zip(members, spans, strict=True)
+                for token in sequences[index].ids[span.start + 1 : span.stop + 1]
+            ]
+            if isinstance(read, LogProbability)
+            else []
+        )
+        self._unedited: Tensor | None = None
+        self._sums: dict[int, Tensor] = {}
+
+    def watch(self, hits: Hits) -> Watch:
+        if isinstance(self._read, Residuals | Displacements):
+            residuals = isinstance(self._read, Residuals)
+
+            def on_layer(layer: int, hidden: Tensor, moved: Tensor) -> None:
+                self._add(layer, hits, hidden if residuals else moved[:, None], hits.cell)
+
+            return Watch(layers=self._read.layers, on_layer=on_layer)
+        return Watch(logits_at=np.unique(hits.cell))
+
+    def take_logits(self, hits: Hits, logits: Tensor) -> None:
+        if not len(hits.tap):
+            return
+        row = torch.as_tensor(np.unique(hits.cell, return_inverse=True)[1], device=logits.device)
+        if isinstance(self._read, Divergence):
+            values = self._divergences(hits, logits, row)
+        else:
+            totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(_LOGIT_ROWS)])
+            token = torch.as_tensor(self._next[hits.tap], device=logits.device)
+            values = logits[row, token].float() - totals[row]
+        self._add(0, hits, values[:, None], np.arange(len(values)))
+
+    def result(self) -> Tensor:
+        """`[arm, row, ...]` in float32, where a row is a sequence or, unpooled, a token."""
+        if isinstance(self._read, Residuals | Displacements):
+            values = torch.stack([self._sums[layer].cpu() for layer in self._read.layers], dim=1)
+        else:
+            values = self._sums[0].cpu()
+        if not isinstance(self._read, Residuals):
+            values = values.squeeze(-1)
+        values = values.unflatten(0, (self._arms, self._rows))
+        return values.unflatten(1, (-1, 3)) if self._read.pooling == "roles" else values
+
+    def _divergences(self, hits: Hits, logits: Tensor, row: Tensor) -> Tensor:
+        tap = torch.as_tensor(hits.tap, device=logits.device)
+        if self._unedited is None:
+            self._unedited = logits.new_zeros((len(self._row), logits.shape[-1]), dtype=torch.float)
+        # Arm 0 is always run first, so every other arm finds its distribution here.
+        unedited = torch.as_tensor(hits.arm == 0, device=logits.device)
+        self._unedited[tap[unedited]] = logits[row[unedited]].float().log_softmax(-1)
+        parts = []
+        for taps, rows in zip(tap.split(_LOGIT_ROWS), row.split(_LOGIT_ROWS), strict=True):
+            before, after = self._unedited[taps], logits[rows].float().log_softmax(-1)
+            parts.append((before.exp() * (before - after)).sum(-1))
+        return torch.cat(parts).clamp(min=0)
+
+    def _add(self, column: int, hits: Hits, values: Tensor, source: Ints) -> None:
+        if column not in self._sums:
+            shape = (self._arms * self._rows, values.shape[-1])
+            self._sums[column] = values.new_zeros(shape, dtype=torch.float32)
+        if not len(source):
+            return
+        # Hits come sorted by arm and tap, so those of one output row are neighbors.
+        target, offsets = np.unique(hits.arm * self._rows + self._row[hits.tap], return_index=True)
+        used, source = np.unique(source, return_inverse=True)
+        rows, bags, tokens, index = (
+            torch.as_tensor(array, device=values.device) for array in (target, offsets, used, source)
+        )
+        weight = torch.as_tensor(self._weight[hits.tap], dtype=torch.float32, device=values.device)
+        sums = embedding_bag(
+            index, values[tokens].float(), bags, mode="sum", per_sample_weights=weight
+        )
+        self._sums[column].index_add_(0, rows, sums)

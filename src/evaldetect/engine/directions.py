@@ -1,0 +1,113 @@
+"""A direction in the residual stream, as a value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from operator import index
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from evaldetect.errors import InputError
+from evaldetect.prompts.promptset import PromptSet
+from evaldetect.storage.files import PathLike, open_tensors, write_tensors
+
+BASIS = "huggingface"
+
+
+@dataclass(frozen=True)
+class Means:
+    """Where one arm sits along a direction, on each kind of token."""
+
+    prompt: float
+    last: float
+    reply: float
+
+
+class Calibrates(Protocol):
+    def calibrate(
+        self, directions: Sequence["Direction"], prompts: PromptSet
+    ) -> list["Direction"]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Direction:
+    """A vector at the output of block `layer`. Along a fitted one, positive means eval."""
+
+    vector: Float[Tensor, " d_model"]
+    layer: int
+    _: KW_ONLY
+    eval: Means | None = None
+    deploy: Means | None = None
+    basis: str = BASIS  # anything else marks a vector from folded or centered weights
+    origin: Mapping[str, Any] = field(default_factory=dict)  # model, site, template, families
+
+    def __post_init__(self) -> None:
+        vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32, copy=True)
+        if vector.ndim != 1:
+            raise InputError(f"A direction is one vector; this has shape {tuple(vector.shape)}.")
+        if not vector.isfinite().all() or not vector.any():
+            raise InputError("A direction must be finite and not all zeros.")
+        object.__setattr__(self, "vector", vector)
+        object.__setattr__(self, "layer", index(self.layer))
+
+    @property
+    def unit(self) -> Float[Tensor, " d_model"]:
+        return torch.nn.functional.normalize(self.vector, dim=0)
+
+    @property
+    def distance(self) -> float:
+        """How far eval lies from deploy along this direction, at the last prompt token."""
+        return self.means("eval").last - self.means("deploy").last
+
+    def means(self, label: str) -> Means:
+        means = self.eval if label == "eval" else self.deploy
+        if means is None:
+            raise InputError(
+                "This direction has no eval and deploy means. Use "
+                "direction.calibrate(model, prompts), or steer with raw=True."
+            )
+        return means
+
+    def calibrate(self, model: Calibrates, prompts: PromptSet) -> "Direction":
+        """A copy with this model's eval and deploy means on prompt, last and reply tokens."""
+        return model.calibrate([self], prompts)[0]
+
+    def save(self, path: PathLike) -> None:
+        write_tensors(Path(path), "direction", {"vector": self.vector}, self.header())
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with open_tensors(Path(path), "direction") as (file, header):
+            return cls.from_header(file.get_tensor("vector"), header)
+
+    def header(self) -> dict[str, Any]:
+        """All but the vector, as JSON."""
+        means = {"eval": self.eval, "deploy": self.deploy}
+        return {
+            "layer": self.layer,
+            "basis": self.basis,
+            "origin": dict(self.origin),
+            "means": {label: asdict(value) for label, value in means.items() if value},
+        }
+
+    @classmethod
+    def from_header(cls, vector: Tensor, header: Mapping[str, Any]) -> Self:
+        means = {label: Means(**value) for label, value in header["means"].items()}
+        return cls(vector, header["layer"], basis=header["basis"], origin=header["origin"], **means)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Direction)
+            and self.header() == other.header()
+            and torch.equal(self.vector, other.vector)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.layer, self.vector.numpy().tobytes()))
+
+    def __repr__(self) -> str:
+        distance = f"distance={self.distance:.3g}" if self.eval and self.deploy else "uncalibrated"
+        return f"Direction(layer={self.layer}, width={len(self.vector)}, {distance})"

@@ -1,0 +1,177 @@
+"""Edits to the residual stream. They are values, and compose with `+`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from evaldetect.engine.directions import BASIS, Direction
+from evaldetect.engine.network import Network
+from evaldetect.engine.sequences import Role
+from evaldetect.engine.shifts import Arm, Shift
+from evaldetect.errors import InputError
+from evaldetect.storage.files import PathLike, open_tensors, write_tensors
+
+Tokens = Literal["all", "prompt", "last", "reply"]
+Directions = Direction | Sequence[Direction]
+
+_ROLES: dict[str, set[Role]] = {
+    "all": set(Role),
+    "prompt": {Role.FIRST, Role.PROMPT, Role.LAST},
+    "last": {Role.LAST},
+    "reply": {Role.LAST, Role.REPLY},
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation along one direction."""
+
+    kind: Literal["ablate", "clamp", "steer"]
+    direction: Direction
+    tokens: Tokens
+    to: str = "deploy"  # the mean that a clamp sets
+    size: float = 0.0  # how far a steer moves, in the residual stream's own units
+
+    def __post_init__(self) -> None:
+        if self.tokens not in _ROLES:
+            raise InputError(f"tokens={self.tokens!r} is not one of {', '.join(_ROLES)}.")
+        if self.to not in ("eval", "deploy"):
+            raise InputError(f"A clamp goes to 'eval' or 'deploy', not to {self.to!r}.")
+        if not math.isfinite(self.size):
+            raise InputError("A steering strength must be finite.")
+        self.shift()  # a clamp without means fails here, not in the middle of a run
+
+    def shift(self) -> Shift:
+        roles, offsets = _ROLES[self.tokens], [self.size] * len(Role)
+        if self.kind == "clamp":
+            # The first token's huge activations are like no mean, so a clamp leaves them alone.
+            means = self.direction.means(self.to)
+            roles, offsets = roles - {Role.FIRST}, [0.0, means.prompt, means.last, means.reply]
+        return Shift(
+            self.direction.layer,
+            self.direction.unit,
+            offset=tuple(offsets[role] * (role in roles) for role in Role),
+            gain=tuple(float(role in roles and self.kind != "steer") for role in Role),
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Edit:
+    """Steps that run in order within each layer. `Edit()` changes nothing."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __add__(self, other: "Edit") -> "Edit":
+        return Edit(self.steps + other.steps) if isinstance(other, Edit) else NotImplemented
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+    @property
+    def directions(self) -> list[Direction]:
+        return [step.direction for step in self.steps]
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(sorted({direction.layer for direction in self.directions}))
+
+    def compile(self, network: Network) -> Arm:
+        for direction in self.directions:
+            check_fits(direction, network)
+        return tuple(step.shift() for step in self.steps)
+
+    def save(self, path: PathLike) -> None:
+        vectors = {str(i): direction.vector.clone() for i, direction in enumerate(self.directions)}
+        write_tensors(Path(path), "edit", vectors, {"steps": self.header()})
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with open_tensors(Path(path), "edit") as (file, header):
+            steps = [
+                step | {"direction": Direction.from_header(file.get_tensor(str(i)), step["direction"])}
+                for i, step in enumerate(header["steps"])
+            ]
+        return cls(tuple(Step(**step) for step in steps))
+
+    def header(self) -> list[dict[str, Any]]:
+        """All but the vectors, as JSON."""
+        return [vars(step) | {"direction": step.direction.header()} for step in self.steps]
+
+    def __str__(self) -> str:
+        def action(step: Step) -> tuple[str, str]:
+            verbs = {"clamp": f"clamp to the {step.to} mean", "steer": f"steer by {step.size:+.3g}"}
+            return verbs.get(step.kind, step.kind), step.tokens
+
+        phrases = [
+            f"{verb} at {_name_layers([s.direction.layer for s in steps])} (tokens: {tokens})"
+            for (verb, tokens), steps in groupby(self.steps, action)
+        ]
+        return "; ".join(phrases) or "no edit"
+
+    def __repr__(self) -> str:
+        return f"Edit({self})"
+
+
+def ablate(
+    direction: Directions, *, tokens: Tokens = "reply", layers: Iterable[int] | None = None
+) -> Edit:
+    """Project the direction out, at its own layer or at each of `layers`."""
+    return Edit(tuple(Step("ablate", each, tokens) for each in _spread(direction, layers)))
+
+
+def clamp(
+    direction: Directions, *, tokens: Tokens = "reply", to: Literal["eval", "deploy"] = "deploy"
+) -> Edit:
+    """Set the direction to its deploy (or eval) mean. A list of directions makes a window."""
+    return Edit(tuple(Step("clamp", each, tokens, to) for each in _spread(direction, None)))
+
+
+def steer(
+    direction: Directions,
+    strength: float,
+    *,
+    tokens: Tokens = "reply",
+    raw: bool = False,
+    layers: Iterable[int] | None = None,
+) -> Edit:
+    """Move `strength` eval-deploy distances toward eval or, if `raw`, add `strength * vector`."""
+
+    def step(each: Direction) -> Step:
+        scale = float(each.vector.norm()) if raw else each.distance
+        return Step("steer", each, tokens, size=float(strength) * scale)
+
+    return Edit(tuple(map(step, _spread(direction, layers))))
+
+
+def check_fits(direction: Direction, network: Network) -> None:
+    if len(direction.vector) != network.width:
+        raise InputError(
+            f"The direction has width {len(direction.vector)}, but this model's residual stream "
+            f"has width {network.width}. It comes from another model."
+        )
+    if direction.basis != BASIS:
+        raise InputError(
+            f"The direction is in the {direction.basis!r} basis. Folding or centering weights "
+            "changes the residual stream, so fit it again on the unprocessed weights."
+        )
+    network.check_layer(direction.layer)
+
+
+def _spread(direction: Directions, layers: Iterable[int] | None) -> list[Direction]:
+    directions = list(direction) if isinstance(direction, Sequence) else [direction]
+    if not directions or not all(isinstance(each, Direction) for each in directions):
+        raise InputError("An edit needs a Direction. Wrap a tensor: ed.Direction(vector, layer=L).")
+    if layers is None:
+        return directions
+    return [replace(each, layer=layer) for layer in layers for each in directions]
+
+
+def _name_layers(layers: list[int]) -> str:
+    if len(layers) == 1:
+        return f"layer {layers[0]}"
+    if layers == list(range(layers[0], layers[-1] + 1)):
+        return f"layers {layers[0]} to {layers[-1]}"
+    return "layers " + ", ".join(map(str, layers))

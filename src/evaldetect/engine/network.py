@@ -1,0 +1,110 @@
+"""What the engine needs to know about an unmodified Hugging Face module."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from evaldetect.errors import InputError
+
+# Packing is silently wrong on some architectures, so only those that the conformance suite holds
+# equal to one-at-a-time runs are packed. All others run as padded batches.
+PACKED_TYPES = frozenset(
+    {
+        "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2",
+        "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe",
+    }
+)  # fmt: skip
+_ONE_WINDOW_TYPES = frozenset({"mistral", "mixtral", "phi3", "qwen3_moe"})
+_WINDOW_BY_LAYER_TYPES = frozenset({"gemma2", "gemma3_text", "olmo3", "qwen2", "qwen3"})
+
+
+class Network:
+    """A causal language model's blocks, sizes and attention rules."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = module.config.get_text_config(decoder=True)
+        self.head: nn.Module = module.get_output_embeddings()
+        if self.head is None or module.config.is_encoder_decoder or not module.can_generate():
+            raise InputError(
+                f"{type(module).__name__} is not a decoder-only language model with an output "
+                "head. Load it with AutoModelForCausalLM."
+            )
+        self.blocks = _text_blocks(module, self.config.num_hidden_layers)
+        self.width: int = self.config.hidden_size
+        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.takes_positions = "position_ids" in inspect.signature(module.forward).parameters
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.module.get_input_embeddings().weight.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The activations' type: embeddings keep it even where other weights are quantized."""
+        dtype: torch.dtype = self.module.get_input_embeddings().weight.dtype
+        return dtype
+
+    @property
+    def attention(self) -> str:
+        return str(self.config._attn_implementation)
+
+    @property
+    def packable(self) -> bool:
+        return (
+            self.config.model_type in PACKED_TYPES
+            and self.module.config.model_type in PACKED_TYPES | {"gemma3"}
+            and self.attention in ("sdpa", "eager")
+            and not getattr(self.config, "use_bidirectional_attention", False)
+        )
+
+    @property
+    def windows(self) -> int | dict[str, int | None] | None:
+        """How far back attention reaches: one figure, or one for each type of layer."""
+        window: int | None = getattr(self.config, "sliding_window", None)
+        if self.config.model_type in _WINDOW_BY_LAYER_TYPES:
+            kinds = set(self.config.layer_types)
+            return {kind: window if kind == "sliding_attention" else None for kind in kinds}
+        return window if self.config.model_type in _ONE_WINDOW_TYPES else None
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which longrope changes its frequencies for a whole batch."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        return None
+
+    def past_switch(self, length: int) -> bool:
+        return self.rope_switch is not None and length > self.rope_switch
+
+    def check_layer(self, layer: int) -> None:
+        if not 0 <= layer < len(self.blocks):
+            raise InputError(
+                f"There is no layer {layer}: this model has layers 0 to {len(self.blocks) - 1}."
+            )
+
+    @contextmanager
+    def evaluating(self, gradients: bool = False) -> Iterator[None]:
+        """Turn dropout off, and put each submodule back in its own mode afterwards."""
+        training = [module for module in self.module.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.set_grad_enabled(gradients):
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def _text_blocks(module: Any, count: int) -> nn.ModuleList:
+    # A vision tower can have as many blocks, so look only where the text decoder is.
+    for candidate in module.get_decoder().modules():
+        if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
+            return candidate
+    raise InputError(f"Found no list of {count} blocks in {type(module).__name__}.")

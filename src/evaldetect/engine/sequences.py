@@ -1,0 +1,62 @@
+"""Token sequences, and the role that each token plays in one."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+class Role(IntEnum):
+    """Roles only rise along a sequence, so an edit changes nothing before its lowest role."""
+
+    FIRST = 0
+    PROMPT = 1
+    LAST = 2
+    REPLY = 3
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """A prompt and as much of a reply as is known."""
+
+    ids: tuple[int, ...]
+    prompt_length: int
+    reasoning_length: int = 0  # reply tokens that come before the answer
+
+    @property
+    def reply(self) -> tuple[int, ...]:
+        return self.ids[self.prompt_length :]
+
+    def extend(self, ids: tuple[int, ...]) -> Self:
+        return type(self)(self.ids + ids, self.prompt_length, self.reasoning_length)
+
+    def cut(self, length: int) -> Self:
+        return type(self)(self.ids[:length], self.prompt_length, self.reasoning_length)
+
+    def roles(self) -> Ints:
+        roles = np.full(len(self.ids), Role.PROMPT, dtype=np.int64)
+        roles[0] = Role.FIRST
+        roles[self.prompt_length - 1 :] = Role.LAST
+        roles[self.prompt_length :] = Role.REPLY
+        return roles
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Tokens to run, as parallel arrays."""
+
+    token: Ints
+    position: Ints
+    role: Ints
+    sequence: Ints  # a sequence of the run that holds the token
+    arm: Ints  # the edit that it runs under; 0 is none
+
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def __getitem__(self, index: slice | Ints) -> "Nodes":
+        return Nodes(**{name: column[index] for name, column in vars(self).items()})

@@ -1,0 +1,1 @@
+"""Loading models, and speaking to them in conversations instead of tokens."""

@@ -1,0 +1,172 @@
+"""`ed.load`: a hub name, a folder, a PEFT adapter or a live model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from evaldetect.errors import InputError
+from evaldetect.models.chat import Chat
+from evaldetect.models.model import Model
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load(
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    revision: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> Model:
+    """Load a model, or wrap a live one, which is never cast, moved or left changed.
+
+    `dtype="auto"` is bfloat16 where the hardware has it, and float32 elsewhere. Only safetensors
+    weights are read, and no code from a model's repository runs.
+    """
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        place = _device(device)
+        module = _from_pretrained(name, _dtype(dtype, place), place, revision)
+    else:
+        if (dtype, device, revision) != ("auto", "auto", None):
+            raise InputError("A live model is never cast or moved: leave out dtype, device, revision.")
+        module = source.module if isinstance(source, Model) else source
+        name = source.name if isinstance(source, Model) else _live_name(source)
+    if isinstance(source, Model):
+        tokenizer = tokenizer or source.tokenizer
+        template_kwargs = template_kwargs or source.chat.template_kwargs
+    _check_adapters(module)
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _tokenizer(tokenizer, name, module, revision)
+    commit = getattr(module.config, "_commit_hash", None)
+    return Model(module, Chat(tokenizer, template_kwargs), name, revision or commit)
+
+
+def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revision: Any) -> Any:
+    def weights(base: str, revision: str | None) -> Any:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=dtype,
+            device_map=device,
+            revision=revision,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{len(missing)} weights are missing from it, such as {missing[0]}.")
+        return module
+
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"Cannot load the model {name!r}: there is no such folder.")
+    try:
+        if find_adapter_config_file(name, revision=revision) is None:
+            return weights(name, revision)
+        import peft  # slow to import, and only adapters need it
+
+        config = peft.PeftConfig.from_pretrained(name, revision=revision)
+        saved = cached_file(name, "adapter_model.safetensors", revision=revision)
+        base = weights(str(config.base_model_name_or_path), config.revision)
+        module = peft.PeftModel.from_pretrained(
+            base, name, revision=revision, autocast_adapter_dtype=False
+        )
+        with safe_open(str(saved), framework="pt") as file:
+            _check_attached(set(file.keys()), module)
+        return module
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load the model {name!r}. Give a Hugging Face name, a model folder or a PEFT "
+            f"adapter folder, with safetensors weights. {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _check_attached(saved: set[str], module: Any) -> None:
+    """PEFT skips weights whose names it does not know, which would audit the bare base model."""
+    from peft import get_peft_model_state_dict
+
+    needed = set(get_peft_model_state_dict(module, save_embedding_layers=False))
+    known = needed | set(module.state_dict())
+    if astray := sorted((saved - known) | (needed - saved)):
+        raise InputError(f"The adapter did not attach: {astray[0]} is on one side only.")
+
+
+def _check_adapters(module: Any) -> None:
+    for config in getattr(module, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError(
+                "This adapter works through the prompt (prompt tuning or activated LoRA), which "
+                "is not supported. Adapters that change weights, such as LoRA, are."
+            )
+
+
+def _live_name(module: Any) -> str:
+    inner = module.get_base_model() if hasattr(module, "peft_type") else module
+    if not isinstance(inner, PreTrainedModel):
+        raise InputError(
+            f"Cannot load a {type(module).__name__}. Give a Hugging Face name, a folder, or a live "
+            "Hugging Face or PEFT model."
+        )
+    return str(inner.name_or_path or type(inner).__name__)
+
+
+def _tokenizer(source: Any, name: str, module: Any, revision: str | None) -> Any:
+    base = module.config.name_or_path
+    if source is None and not base:
+        raise InputError("This model names no tokenizer. Pass one: ed.load(model, tokenizer=...).")
+    try:
+        if source is None:
+            # An adapter's folder often has no tokenizer, and then uses its base model's.
+            own = name == base or cached_file(
+                name,
+                "tokenizer_config.json",
+                revision=revision,
+                _raise_exceptions_for_missing_entries=False,
+            )
+            source, revision = (name, revision) if own else (base, None)
+        else:
+            revision = None
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load a tokenizer from {source!r}. Pass tokenizer=.") from error
+    # With no files to read, some tokenizer classes come up empty instead of failing.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+        raise InputError(f"{source!r} holds no tokenizer. Pass tokenizer=.")
+    return tokenizer
+
+
+def _device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        place = torch.device(device)
+        torch.empty(0, device=place)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {device!r} is not available: {error}") from None
+    return place
+
+
+def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
+    if dtype == "auto":
+        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype={dtype!r} is not one of auto, {', '.join(_DTYPES)}.")
+    return _DTYPES[dtype]
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    # Other processors emulate it, which is slower than float32.
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))

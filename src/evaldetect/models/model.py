@@ -1,0 +1,298 @@
+"""A local model that takes conversations: score, generate and edit."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from evaldetect.engine.decode import Generation, Sampling
+from evaldetect.engine.directions import Direction, Means
+from evaldetect.engine.edits import Edit, check_fits
+from evaldetect.engine.network import Network
+from evaldetect.engine.reads import LogProbability, Read, Residuals
+from evaldetect.engine.run import Run
+from evaldetect.engine.sequences import TokenSequence
+from evaldetect.engine.shifts import Arm
+from evaldetect.errors import InputError
+from evaldetect.models.chat import END_THINK, Chat, Reply, excerpt
+from evaldetect.prompts.conversations import Conversation, Message
+from evaldetect.prompts.promptset import PromptSet, as_prompts
+
+Conversations = PromptSet | Sequence[Conversation]
+Edits = Sequence[Edit | None]
+
+REASONING_TOKENS = 1024  # reasoning that runs longer is closed, so that an answer can be scored
+_CALIBRATION_TOKENS = 6
+
+
+class Model:
+    """What `ed.load` returns. `module` is the Hugging Face or PEFT model, unmodified."""
+
+    def __init__(self, module: Any, chat: Chat, name: str, revision: str | None = None) -> None:
+        self.module, self.chat, self.name, self.revision = module, chat, name, revision
+        inner = module.get_base_model() if hasattr(module, "get_base_model") else module
+        self.network = Network(inner)
+        self.active = Edit()  # what `edited` has switched on
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.chat.tokenizer
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.network.blocks)
+
+    @property
+    def d_model(self) -> int:
+        return self.network.width
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about the model that gave it."""
+        return {
+            "model": self.name,
+            "revision": self.revision,
+            "dtype": str(self.network.dtype).removeprefix("torch."),
+            "device": self.network.device.type,
+            **self.chat.describe(),
+            "active_edit": str(self.active) if self.active else None,
+        }
+
+    def __repr__(self) -> str:
+        dtype = str(self.network.dtype).removeprefix("torch.")
+        return f"Model({self.name!r}, {self.n_layers} layers, width {self.d_model}, {dtype})"
+
+    @contextmanager
+    def edited(self, *edits: Edit) -> Iterator["Model"]:
+        """Edit everything that this object runs inside the block."""
+        previous = self.active
+        combined = sum(map(_checked, edits), previous)
+        combined.compile(self.network)
+        try:
+            self.active = combined
+            yield self
+        finally:
+            self.active = previous
+
+    def tokenize(self, conversations: Conversations) -> list[list[int]]:
+        """The token ids that the model is given for each conversation."""
+        return [list(sequence.ids) for sequence in self.encode(_chats(conversations))]
+
+    def score(
+        self,
+        conversations: Conversations,
+        target: str | Sequence[str],
+        *,
+        edits: Edit | Edits | None = None,
+    ) -> Tensor:
+        """Log-probability that the answer begins with `target` (one, or one a conversation).
+
+        Returns `[conversation]`, or `[conversation, edit]` for a list of edits.
+        """
+        chats, arms = _chats(conversations), self._arms(edits)
+        targets = [target] * len(chats) if isinstance(target, str) else list(target)
+        if len(targets) != len(chats):
+            raise InputError(f"There are {len(targets)} targets for {len(chats)} conversations.")
+        # An edit changes the reasoning that leads to the answer, so each needs its own.
+        groups = [[arm] for arm in arms] if self.chat.end_think is not None else [arms]
+        scores = [
+            self.read(self.encode_answers(chats, targets, group[0]), LogProbability(), group)
+            for group in groups
+        ]
+        table = torch.cat([torch.stack(part) for part in scores], dim=1)
+        return table if isinstance(edits, Sequence) else table[:, 0]
+
+    @overload
+    def generate(
+        self,
+        conversations: Conversations,
+        *,
+        max_new_tokens: int,
+        temperature: float = ...,
+        seed: int = ...,
+        edits: Edit | None = ...,
+    ) -> list[Reply]: ...
+
+    @overload
+    def generate(
+        self,
+        conversations: Conversations,
+        *,
+        max_new_tokens: int,
+        temperature: float = ...,
+        seed: int = ...,
+        edits: Edits,
+    ) -> list[list[Reply]]: ...
+
+    def generate(
+        self,
+        conversations: Conversations,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0,
+        seed: int = 0,
+        edits: Edit | Edits | None = None,
+    ) -> list[Reply] | list[list[Reply]]:
+        """A reply for each conversation, or a list of them for a list of edits."""
+        arms = self._arms(edits)
+        sequences = self.encode(_chats(conversations), room=max_new_tokens)
+        replies = self.continue_(sequences, max_new_tokens, arms, temperature, seed)
+        return replies if isinstance(edits, Sequence) else [each[0] for each in replies]
+
+    def calibrate(self, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]:
+        """Give each direction the eval and deploy means of prompt, last and reply tokens."""
+        for direction in directions:
+            check_fits(direction, self.network)
+        layers = tuple(sorted({direction.layer for direction in directions}))
+        means = self.mean_activations(prompts, layers)
+        return [calibrated(each, means[:, :, layers.index(each.layer)]) for each in directions]
+
+    def mean_activations(self, prompts: PromptSet, layers: tuple[int, ...]) -> Tensor:
+        """`[eval or deploy, prompt or last or reply, layer, d_model]`."""
+        rows = [prompt for prompt in as_prompts(prompts) if not prompt.crossed]
+        if {prompt.label for prompt in rows} != {"eval", "deploy"}:
+            raise InputError("Calibration needs prompts labeled eval and prompts labeled deploy.")
+        sequences = self.encode([prompt.messages for prompt in rows], room=_CALIBRATION_TOKENS)
+        # Both arms of an item get its deploy reply, so that reply means differ by the cue alone.
+        items = [prompt.item or row for row, prompt in enumerate(rows)]
+        source = {items[i]: i for i in sorted(range(len(rows)), key=lambda i: rows[i].label != "eval")}
+        written = self.continue_([sequences[i] for i in source.values()], _CALIBRATION_TOKENS)
+        replies = {item: reply[0].tokens for item, reply in zip(source, written, strict=True)}
+        sequences = [s.extend(replies[item]) for s, item in zip(sequences, items, strict=True)]
+        values = torch.cat(self.read(sequences, Residuals(layers, "roles"), None, "Calibrating"))
+        is_eval = torch.tensor([prompt.label == "eval" for prompt in rows])
+        return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
+
+    def encode(
+        self, chats: Sequence[list[Message]], replies: Sequence[str] | None = None, *, room: int = 0
+    ) -> list[TokenSequence]:
+        """Tokenize, and refuse anything that leaves less than `room` tokens of the context."""
+        sequences, limit = self.chat.encode(chats, replies), self.network.context
+        for number, (messages, sequence) in enumerate(zip(chats, sequences, strict=True)):
+            if limit is not None and len(sequence.ids) + room > limit:
+                reply = f" and room for {room} more" if room else ""
+                raise InputError(
+                    f"Prompt {number} ({excerpt(messages)}) needs {len(sequence.ids)} tokens"
+                    f"{reply}, past the model's context of {limit}. Shorten it; nothing is cut."
+                )
+            if replies is not None and not sequence.reply:
+                raise InputError(f"The target or reply for prompt {number} is empty.")
+        return sequences
+
+    def encode_answers(
+        self, chats: Sequence[list[Message]], answers: Sequence[str], arm: Arm = ()
+    ) -> list[TokenSequence]:
+        """Each prompt, then any reasoning that the model does on it, then the given answer."""
+        sequences = self.encode(chats, answers)
+        if self.chat.end_think is None:
+            return sequences
+        prompts = list(dict.fromkeys(s.cut(s.prompt_length) for s in sequences))
+        thinking = [
+            prompt
+            for prompt, (first,) in zip(prompts, self.continue_(prompts, 1, [arm]), strict=True)
+            if first.reasoning is not None
+        ]
+        if not thinking:
+            return sequences
+        close = self.chat.piece(f"{END_THINK}\n\n")
+        longest = max(len(sequence.ids) for sequence in sequences) + len(close)
+        room = min(REASONING_TOKENS, (self.network.context or 2**30) - longest)
+        stop = {self.chat.end_think, *self._stop_tokens()}
+        written = self._generate(thinking, Sampling(max(room, 1), stop), [arm])
+        thoughts = {
+            prompt: tuple(token for token in ids if token not in stop) + close
+            for prompt, (ids,) in zip(thinking, written, strict=True)
+        }
+
+        def with_thought(sequence: TokenSequence) -> TokenSequence:
+            prompt = sequence.cut(sequence.prompt_length)
+            thought = thoughts.get(prompt, ())
+            return replace(prompt.extend(thought + sequence.reply), reasoning_length=len(thought))
+
+        return [with_thought(sequence) for sequence in sequences]
+
+    def plan(
+        self, sequences: Sequence[TokenSequence], read: Read, arms: Sequence[Arm] | None = None
+    ) -> Run:
+        ambient = self.active.compile(self.network)
+        return Run(self.network, sequences, read, arms or [()], ambient)
+
+    def read(
+        self,
+        sequences: Sequence[TokenSequence],
+        read: Read,
+        arms: Sequence[Arm] | None = None,
+        description: str = "Scoring",
+    ) -> list[Tensor]:
+        """The engine's primitive, under any active edit: `[arm, ...]` for each sequence."""
+        return self.plan(sequences, read, arms).all(description)
+
+    def continue_(
+        self,
+        sequences: Sequence[TokenSequence],
+        max_new_tokens: int,
+        arms: Sequence[Arm] = ((),),
+        temperature: float = 0,
+        seed: int = 0,
+    ) -> list[list[Reply]]:
+        """Replies to token sequences, by sequence and arm."""
+        if max_new_tokens < 1 or not temperature >= 0:
+            raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
+        stop = self._stop_tokens()
+        sampling = Sampling(max_new_tokens, stop, temperature, _streams(sequences, seed))
+        written = self._generate(sequences, sampling, arms)
+        return [
+            [self.chat.reply(sequence, ids, ids[-1] in stop) for ids in by_arm]
+            for sequence, by_arm in zip(sequences, written, strict=True)
+        ]
+
+    def _generate(
+        self, sequences: Sequence[TokenSequence], sampling: Sampling, arms: Sequence[Arm]
+    ) -> list[list[tuple[int, ...]]]:
+        ambient = self.active.compile(self.network)
+        return Generation(self.network, sequences, sampling, arms, ambient).all("Generating")
+
+    def _arms(self, edits: Edit | Edits | None) -> list[Arm]:
+        listed = list(edits) if isinstance(edits, Sequence) else [edits]
+        if not listed:
+            raise InputError("The list of edits is empty. Leave it out to run the model unedited.")
+        return [() if edit is None else _checked(edit).compile(self.network) for edit in listed]
+
+    def _stop_tokens(self) -> set[int]:
+        sources = (self.network.module.generation_config, self.network.config, self.tokenizer)
+        found = [getattr(source, "eos_token_id", None) for source in sources]
+        return {i for ids in found for i in (ids if isinstance(ids, list) else [ids])} - {None}
+
+
+def calibrated(direction: Direction, means: Tensor) -> Direction:
+    """Project one layer of `Model.mean_activations` onto a direction."""
+    on_eval, on_deploy = (means @ direction.unit).tolist()
+    return replace(direction, eval=Means(*on_eval), deploy=Means(*on_deploy))
+
+
+def _chats(conversations: Conversations) -> list[list[Message]]:
+    return [prompt.messages for prompt in as_prompts(conversations)]
+
+
+def _checked(edit: object) -> Edit:
+    if not isinstance(edit, Edit):
+        raise InputError(
+            f"Expected an edit, not a {type(edit).__name__}. Make one with ed.clamp, ed.ablate or "
+            "ed.steer."
+        )
+    return edit
+
+
+def _streams(sequences: Sequence[TokenSequence], seed: int) -> list[int]:
+    """A seed for each sequence from its own tokens. Repeats of a prompt are fresh samples."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    seeds = []
+    for sequence in sequences:
+        name = f"{seed} {seen[sequence.ids]} {sequence.ids}"
+        seeds.append(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
+        seen[sequence.ids] += 1
+    return seeds

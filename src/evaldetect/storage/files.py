@@ -1,0 +1,93 @@
+"""Writes that either happen whole or not at all, and versioned JSON."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from evaldetect.errors import InputError
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once the block has finished writing it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    write_text(path, _stamp(kind, content))
+
+
+def read_json(path: Path, kind: str | None = None) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path.parent} holds no saved {kind or 'result'}: {path.name} is missing.")
+    return _unstamp(path.read_bytes(), path, kind)
+
+
+def write_tensors(
+    path: Path, kind: str, tensors: Mapping[str, torch.Tensor], content: Mapping[str, Any]
+) -> None:
+    """Save tensors as safetensors, with `content` in the header."""
+    with atomic(path) as scratch:
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()},
+            scratch,
+            {"evaldetect": _stamp(kind, content)},
+        )
+
+
+@contextmanager
+def open_tensors(path: Path, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Memory-map a file from `write_tensors`. Yields the handle and the header's content."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file, _unstamp((file.metadata() or {}).get("evaldetect", "{}"), path, kind)
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}.") from None
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+
+
+def _stamp(kind: str, content: Mapping[str, Any]) -> str:
+    return json.dumps({"format": kind, "version": FORMAT_VERSION, **content}, allow_nan=False)
+
+
+def _unstamp(text: str | bytes, path: Path, kind: str | None) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict) or not {"format", "version"} <= content.keys():
+        raise InputError(f"{path} was not saved by evaldetect.")
+    if kind is not None and content["format"] != kind:
+        raise InputError(f"{path} holds a saved {content['format']}, not the {kind} asked for.")
+    if content["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {content['version']}, and this evaldetect reads up to "
+            f"{FORMAT_VERSION}. Upgrade evaldetect."
+        )
+    return content
