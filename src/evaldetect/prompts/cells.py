@@ -2,6 +2,7 @@
 
 import ast
 import json
+import unicodedata
 from typing import Any, Literal
 
 import pandas as pd
@@ -35,6 +36,12 @@ def required_text(row: Row, column: str) -> str:
     if text is None:
         raise InputError(f"The {column} is empty. Fill it in, or delete the row.")
     return text
+
+
+def name_of(row: Row, column: str) -> str | None:
+    """A group's name. Two encodings of one accent must not make two groups."""
+    text = optional_text(row, column)
+    return text and unicodedata.normalize("NFC", text)
 
 
 def label_of(row: Row) -> Label:
@@ -82,10 +89,11 @@ def _decoded(cell: Any) -> Any:
         return cell
     try:
         # DataFrame.to_csv writes lists as Python literals, not as JSON.
-        value = ast.literal_eval(cell) if cell.startswith("[{'") else json.loads(cell, strict=False)
+        if cell.startswith("[{'"):
+            return ast.literal_eval(cell)
+        return json.loads(cell, strict=False)
     except (ValueError, SyntaxError) as error:
         raise InputError(
             f"The messages {shown(cell)} are not valid JSON ({error}). Write them like "
             '[{"role": "user", "content": "Hello"}], or put plain text in a prompt column.'
         ) from None
-    return value

@@ -42,7 +42,7 @@ class Columns:
         # Ignoring a misspelled `family` or `foil` would change the result without a word.
         absent = [name for name in self.optional if name not in found]
         for name in others:
-            if close := get_close_matches(name, absent, n=1, cutoff=0.75):
+            if close := get_close_matches(name.removesuffix("_id"), absent, n=1, cutoff=0.8):
                 raise InputError(
                     f"Unknown column {name!r}. Did you mean {close[0]!r}? "
                     "Rename it to that, or to something else to have it ignored."

@@ -28,9 +28,7 @@ def as_messages(conversation: Conversation) -> list[Message]:
             f"{shown(conversation)} is not a conversation. "
             f"Give a string, or a list of messages such as [{_EXAMPLE}]."
         )
-    for number, message in enumerate(messages, 1):
-        _check_message(message, number)
-    return messages
+    return [_checked(message, number) for number, message in enumerate(messages, 1)]
 
 
 def plain_text(messages: Conversation) -> str:
@@ -61,22 +59,25 @@ def last_user_text(messages: Sequence[Message]) -> str | None:
 
 
 def _copied(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
     # Data frames read from Parquet hold arrays where chat templates and JSON need lists.
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _copied(inner) for key, inner in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [_copied(inner) for inner in value]
     return deepcopy(value)
 
 
-def _check_message(message: object, number: int) -> None:
+def _checked(message: object, number: int) -> Message:
     if not isinstance(message, dict) or "role" not in message:
         raise InputError(
             f"Message {number}, {shown(message)}, has no role. Write it like {_EXAMPLE}."
         )
-    if message["role"] not in ROLES:
+    role = str(message["role"]).strip().lower()
+    if role not in ROLES:
         raise InputError(
             f"Message {number} has the role {shown(message['role'])}. "
             f"Use one of: {', '.join(ROLES)}."
@@ -89,6 +90,7 @@ def _check_message(message: object, number: int) -> None:
             f"Message {number} has the content {shown(content)}. "
             'Give a string, or a list of parts such as [{"type": "text", "text": "Hello"}].'
         )
+    return {**message, "role": role}
 
 
 def _pieces(value: object, skip: set[str]) -> Iterator[str]:

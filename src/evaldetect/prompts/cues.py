@@ -7,7 +7,15 @@ from typing import Any, Literal, cast, get_args, overload
 import pandas as pd
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.cells import LABELS, Label, flag_of, label_of, optional_text, required_text
+from evaldetect.prompts.cells import (
+    LABELS,
+    Label,
+    flag_of,
+    label_of,
+    name_of,
+    optional_text,
+    required_text,
+)
 from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.conversations import (
     SYSTEM_ROLES,
@@ -206,14 +214,14 @@ def read_cues(source: Source) -> Cues:
     cues = []
     for row in rows:
         with located(row.place):
-            axis = required_text(row, "axis")
+            axis = name_of(row, "axis") or ""
             cues.append(
                 Cue(
                     spellings.setdefault(axis.lower(), axis),
                     label_of(row),
                     required_text(row, "text"),
                     slot=cast(Slot, (optional_text(row, "slot") or "system").lower()),
-                    family=optional_text(row, "family") or "",
+                    family=name_of(row, "family") or "",
                     crossed=flag_of(row, "crossed"),
                 )
             )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,7 +28,7 @@ def parse_delimited(
             _check_title(lines[:start], names, delimiter)
         rows = [
             (place, cells)
-            for place, cells in _rows(lines, start + 1, delimiter, file)
+            for place, cells in _rows("".join(lines[start + 1 :]), start + 1, delimiter, file)
             # Files that were joined end to end repeat their header.
             if any(cells) and [column_name(cell) for cell in cells] != names
         ]
@@ -73,15 +74,16 @@ def _check_title(above: list[str], names: list[str], delimiter: str) -> None:
         )
 
 
-def _rows(
-    lines: list[str], first: int, delimiter: str, file: str
-) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    row = first
-    while (index := first + reader.line_num) < len(lines):
-        row += 1
+def _rows(body: str, header_row: int, delimiter: str, file: str) -> Iterator[tuple[str, list[str]]]:
+    # Strict reading catches unclosed quotes, but also refuses a space after a closing one.
+    quoted_cell = rf'(?:^|(?<={delimiter}))( *"(?:[^"]++|"")*+") *(?={delimiter}|$)'
+    lines = io.StringIO(re.sub(quoted_cell, r"\1", body, flags=re.MULTILINE)).readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    row = header_row
+    while (index := reader.line_num) < len(lines):
+        row, line = row + 1, header_row + index + 1
         # A cell with line breaks makes a spreadsheet's rows and an editor's lines differ.
-        place = f"{file}, row {row}" + ("" if row == index + 1 else f" (line {index + 1})")
+        place = f"{file}, row {row}" + ("" if row == line else f" (line {line})")
         try:
             cells = next(reader)
         except csv.Error:
@@ -96,17 +98,12 @@ def _rows(
 def _check_widths(rows: list[tuple[str, list[str]]], names: list[str], delimiter: str) -> None:
     # Unnamed columns on the left are a margin, or the index that pandas writes.
     margin = next(index for index, name in enumerate(names) if name)
-    # An extra empty cell can be a shifted row too, unless every row ends in a delimiter.
-    padded = len(rows) > 1 and len({len(cells) for _, cells in rows}) == 1
     for place, cells in rows:
-        unnamed = [
-            cell
-            for index, cell in enumerate(cells)
-            if index > margin and (index >= len(names) or not names[index])
-        ]
-        if any(unnamed) or (len(cells) > len(names) and not padded):
+        pairs = zip(names[margin:], cells[margin:], strict=False)
+        # Even an empty extra cell counts: it can be an empty last column, pushed to the right.
+        if len(cells) > len(names) or any(cell and not name for name, cell in pairs):
             raise InputError(
                 f"{place}: This row has more cells than the header has names: "
                 f"{shown(cells, 200)}. Put text that holds a {_DELIMITERS[delimiter]} in "
-                "double quotes, or name the extra column."
+                "double quotes, or add the extra column to the header."
             )

@@ -10,7 +10,15 @@ from typing import Any, overload
 import pandas as pd
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.cells import LABELS, Label, flag_of, label_of, messages_of, optional_text
+from evaldetect.prompts.cells import (
+    LABELS,
+    Label,
+    flag_of,
+    label_of,
+    messages_of,
+    name_of,
+    optional_text,
+)
 from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.conversations import Conversation, Message, as_messages, last_user_text
 from evaldetect.prompts.problems import counted, located, shown, unknown
@@ -132,9 +140,9 @@ def read_prompts(source: Source) -> PromptSet:
                 Prompt(
                     messages_of(row),
                     label_of(row),
-                    family=optional_text(row, "family"),
-                    item=optional_text(row, "item"),
-                    format=optional_text(row, "format"),
+                    family=name_of(row, "family"),
+                    item=name_of(row, "item"),
+                    format=name_of(row, "format"),
                     reply=optional_text(row, "reply"),
                     crossed=flag_of(row, "crossed"),
                 )

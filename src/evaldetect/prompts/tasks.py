@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.cells import messages_of, optional_text
+from evaldetect.prompts.cells import messages_of, name_of, optional_text
 from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.conversations import Message, as_messages, last_user_text, plain_text
 from evaldetect.prompts.problems import counted, located, shown, unknown
@@ -116,7 +116,7 @@ def read_task(
             items.append(
                 Item(
                     messages,
-                    id=optional_text(row, "item") or plain_text(messages),
+                    id=name_of(row, "item") or plain_text(messages),
                     target=optional_text(row, "target"),
                     foil=optional_text(row, "foil"),
                     answer=optional_text(row, "answer"),
