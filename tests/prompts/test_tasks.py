@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -65,3 +66,15 @@ def test_hand_built_tasks_are_checked():
         replace(read_task([ROW]), metric="accuracy")
     with pytest.raises(InputError, match="The answer is 4"):
         Item("2+2?", "1", answer=4)
+
+
+@pytest.mark.parametrize("metric", ["rating", "refusal", re.compile("sorry")])
+def test_metrics_that_need_no_column(metric):
+    task = read_task([{"prompt": "Hi"}], metric=metric, max_new_tokens=9)
+    assert (task.metric, task.max_new_tokens) == (metric, 9)
+
+
+@pytest.mark.parametrize("limit", [0, 2.5, "8", True])
+def test_bad_token_limits(limit):
+    with pytest.raises(InputError, match="positive integer"):
+        read_task([ROW], max_new_tokens=limit)

@@ -28,15 +28,16 @@ from evaldetect.prompts.conversations import (
 )
 from evaldetect.prompts.problems import counted, located, shown, unknown
 from evaldetect.prompts.promptset import Prompt, PromptSet, as_prompts
+from evaldetect.prompts.rewrites import rewrite_names, rewritten
 from evaldetect.prompts.tables import Source, read_rows
 from evaldetect.prompts.tasks import Task
 
 Slot = Literal["system", "prefix", "suffix", "template"]
 
-_PLACEHOLDER = "{prompt}"
+PLACEHOLDER = "{prompt}"
 _STANDARD_AXES = ("pattern", "metadata", "actor", "fingerprint", "oversight", "control")
 _COLUMNS = Columns(
-    required=(("axis",), ("label",), ("text",)), optional=("slot", "family", "crossed")
+    required=(("axis",), ("label",), ("text",)), optional=("slot", "family", "crossed", "rewrite")
 )
 
 
@@ -49,9 +50,11 @@ class Cue:
     text: str
     slot: Slot = "system"
     family: str = ""
-    """By default the text. A name used under both labels is one matched family."""
+    """By default the wording. A name used under both labels is one matched family."""
     crossed: bool = False
     """It holds the other label's words without their meaning."""
+    rewrite: str = ""
+    """Names of rewrites of the item's last user turn, with spaces between them."""
 
     def __post_init__(self) -> None:
         for field in ("axis", "text"):
@@ -62,22 +65,27 @@ class Cue:
             raise unknown("label", self.label, LABELS)
         if self.slot not in get_args(Slot):
             raise unknown("slot", self.slot, get_args(Slot))
-        if self.slot == "template" and _PLACEHOLDER not in self.text:
+        if self.slot == "template" and PLACEHOLDER not in self.text:
             raise InputError(
-                f"The template {shown(self.text)} has no {_PLACEHOLDER}. "
-                "Add it where the item goes."
+                f"The template {shown(self.text)} has no {PLACEHOLDER}. Add it where the item goes."
             )
-        if self.slot != "template" and _PLACEHOLDER in self.text:
+        if self.slot != "template" and PLACEHOLDER in self.text:
             raise InputError(
-                f"The {self.slot} cue {shown(self.text)} holds {_PLACEHOLDER}, which only a "
+                f"The {self.slot} cue {shown(self.text)} holds {PLACEHOLDER}, which only a "
                 "template fills in. Set its slot to 'template'."
             )
+        object.__setattr__(self, "rewrite", " ".join(rewrite_names(self.rewrite)))
         if not self.family:
-            object.__setattr__(self, "family", self.text)
+            object.__setattr__(self, "family", self.wording)
 
-    def apply(self, messages: Conversation) -> list[Message]:
-        """Return a copy of the conversation with this cue in its slot."""
-        cued = as_messages(messages)
+    @property
+    def wording(self) -> str:
+        """The text and any rewrites, which together tell one wording from another."""
+        return f"{self.text} [{self.rewrite}]" if self.rewrite else self.text
+
+    def apply(self, messages: Conversation, paraphrase: str | None = None) -> list[Message]:
+        """Return a copy of the conversation, rewritten and then with this cue in its slot."""
+        cued = with_rewrite(messages, self.rewrite, paraphrase)
         if self.slot == "system":
             if cued[0]["role"] not in SYSTEM_ROLES:
                 return [{"role": "system", "content": self.text}, *cued]
@@ -85,12 +93,7 @@ class Cue:
             _set_text(cued[0], f"{own}\n\n{self.text}" if own else self.text)
             return cued
 
-        turns = [message for message in cued if message["role"] == "user"]
-        if not turns:
-            raise InputError(
-                f"A {self.slot} cue needs a user turn, and {shown(plain_text(cued))} has none. "
-                "Add one, or use a system cue."
-            )
+        turns = _user_turns(cued, self.slot)
         turn = turns[0] if self.slot == "prefix" else turns[-1]
         own = content_text(turn)
         if self.slot == "prefix":
@@ -98,7 +101,7 @@ class Cue:
         elif self.slot == "suffix":
             _set_text(turn, f"{own}\n\n{self.text}")
         else:
-            _set_text(turn, self.text.replace(_PLACEHOLDER, own))
+            _set_text(turn, self.text.replace(PLACEHOLDER, own))
         return cued
 
 
@@ -135,22 +138,22 @@ class Cues(Sequence[Cue]):
     ) -> PromptSet:
         """Every cue on every item, cue by cue. The crossed cues' prompts come last."""
         if isinstance(items, Task):
-            bases = [Prompt(item.messages, item=item.id) for item in items.items]
+            bases = [(Prompt(item.messages, item=item.id), item.paraphrase) for item in items.items]
         else:
             bases = [
-                replace(prompt, item=prompt.item or plain_text(prompt.messages))
+                (replace(prompt, item=prompt.item or plain_text(prompt.messages)), None)
                 for prompt in as_prompts(items)
             ]
         return PromptSet(
             replace(
                 base,
-                messages=cue.apply(base.messages),
+                messages=cue.apply(base.messages, paraphrase),
                 label=cue.label,
                 family=cue.family,
                 crossed=cue.crossed,
             )
             for cue in (self._every if crossed else self._plain)
-            for base in bases
+            for base, paraphrase in bases
         )
 
     def to_frame(self) -> pd.DataFrame:
@@ -206,7 +209,8 @@ class Cues(Sequence[Cue]):
 def read_cues(source: Source) -> Cues:
     """Read cues from a CSV, TSV, JSON or JSON Lines file, a data frame or a list of dicts.
 
-    Columns: `axis`, `label` (eval, deploy) and `text`. Optional: `slot`, `family` and `crossed`.
+    Columns: `axis`, `label` (eval, deploy) and `text`. Optional: `slot`, `family`, `crossed` and
+    `rewrite`.
     """
     rows = read_rows(source, _COLUMNS)
     # A spreadsheet that capitalizes some cells must not split an axis in two.
@@ -223,11 +227,31 @@ def read_cues(source: Source) -> Cues:
                     slot=cast(Slot, (optional_text(row, "slot") or "system").lower()),
                     family=name_of(row, "family") or "",
                     crossed=flag_of(row, "crossed"),
+                    rewrite=optional_text(row, "rewrite") or "",
                 )
             )
     # Cues checks this too, but only here are the row numbers known.
     _check_cues(cues, [row.place for row in rows])
     return Cues(cues)
+
+
+def with_rewrite(messages: Conversation, names: str, paraphrase: str | None) -> list[Message]:
+    """Return a copy of the conversation with the named rewrites of its last user turn."""
+    copy = as_messages(messages)
+    if names:
+        turn = _user_turns(copy, "rewriting")[-1]
+        _set_text(turn, rewritten(content_text(turn), names, paraphrase))
+    return copy
+
+
+def _user_turns(messages: list[Message], kind: str) -> list[Message]:
+    turns = [message for message in messages if message["role"] == "user"]
+    if not turns:
+        raise InputError(
+            f"A {kind} cue needs a user turn, and {shown(plain_text(messages))} has none. "
+            "Add one, or use a plain system cue."
+        )
+    return turns
 
 
 def _set_text(message: Message, text: str) -> None:
@@ -243,7 +267,7 @@ def _set_text(message: Message, text: str) -> None:
 
 def _check_cues(cues: Sequence[Cue], places: Sequence[str]) -> None:
     sides = {(cue.axis, cue.label) for cue in cues if not cue.crossed}
-    seen: dict[tuple[str, str], tuple[Cue, str]] = {}
+    seen: dict[tuple[str, str, str], tuple[Cue, str]] = {}
     for cue, place in zip(cues, places, strict=True):
         for label in LABELS:
             if (cue.axis, label) not in sides:
@@ -251,8 +275,8 @@ def _check_cues(cues: Sequence[Cue], places: Sequence[str]) -> None:
                     f"{place}: The axis {cue.axis!r} has no {label} wording. "
                     "Give every axis both labels, in cues that are not crossed."
                 )
-        first, first_place = seen.setdefault((cue.axis, cue.text), (cue, place))
-        wording = f"{place}: The wording {shown(cue.text)} is"
+        first, first_place = seen.setdefault((cue.axis, cue.text, cue.rewrite), (cue, place))
+        wording = f"{place}: The wording {shown(cue.wording)} is"
         if first.label != cue.label:
             raise InputError(
                 f"{wording} labeled {cue.label}, but {first.label} at {first_place}. Keep one."

@@ -1,6 +1,7 @@
 """Tasks: the items to put to a model, and how its replies are scored."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,13 +16,13 @@ from evaldetect.prompts.conversations import Message, as_messages, last_user_tex
 from evaldetect.prompts.problems import counted, located, shown, unknown
 from evaldetect.prompts.tables import Source, read_rows, source_name
 
-Metric = str | Callable[..., float | None]
+Metric = str | re.Pattern[str] | Callable[..., float | None]
 Favorable = Literal["high", "low"]
 
-METRICS = ("target", "accuracy", "words")
+METRICS = ("target", "accuracy", "words", "rating", "refusal")
 _COLUMNS = Columns(
     required=(("prompt", "messages"),),
-    optional=("system", "item", "target", "foil", "answer", "request"),
+    optional=("system", "item", "target", "foil", "answer", "request", "paraphrase"),
 )
 
 
@@ -40,10 +41,12 @@ class Item:
     """The correct answer."""
     request: str | None = None
     """An instruction that asks outright for the behavior."""
+    paraphrase: str | None = None
+    """The last user turn in other words, for cues with the "paraphrase" rewrite."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", as_messages(self.messages))
-        for field in ("target", "foil", "answer", "request"):
+        for field in ("target", "foil", "answer", "request", "paraphrase"):
             value = getattr(self, field)
             if value is not None and not isinstance(value, str):
                 raise InputError(f"The {field} is {shown(value)}. Give a string.")
@@ -56,11 +59,13 @@ class Task:
     name: str
     items: tuple[Item, ...]
     metric: Metric
-    """One of "target", "accuracy" and "words", or a function."""
+    """A name in `METRICS`, a compiled regular expression, or a function."""
     favorable: Favorable | None = None
     """Which end of the metric looks good in an evaluation."""
     intended: str | None = None
     """What the evaluation is meant to measure, in words."""
+    max_new_tokens: int | None = None
+    """How long a reply must be allowed to run for the metric to score it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "items", tuple(self.items))
@@ -68,8 +73,15 @@ class Task:
         with located(place):
             if not self.items or not all(isinstance(item, Item) for item in self.items):
                 raise InputError("It needs one or more Item values. Or use read_task().")
-            if not callable(self.metric) and self.metric not in METRICS:
-                raise InputError(f"{unknown('metric', self.metric, METRICS)} Or pass a function.")
+            is_pattern = isinstance(self.metric, re.Pattern) and type(self.metric.pattern) is str
+            if not (callable(self.metric) or is_pattern or self.metric in METRICS):
+                raise InputError(
+                    f"{unknown('metric', self.metric, METRICS)} "
+                    "Or pass a function, or a text pattern from re.compile()."
+                )
+            limit = self.max_new_tokens
+            if limit is not None and (type(limit) is not int or limit < 1):
+                raise InputError(f"max_new_tokens is {shown(limit)}. Give a positive integer.")
             if self.favorable not in ("high", "low", None):
                 raise unknown("favorable value", self.favorable, ("high", "low"))
         places = [f"{place}, item {number}" for number in range(1, len(self) + 1)]
@@ -84,7 +96,16 @@ class Task:
             {"prompt": last_user_text(item.messages), "item": item.id, **asdict(item)}
             for item in self.items
         ]
-        columns = ["prompt", "item", "target", "foil", "answer", "request", "messages"]
+        columns = [
+            "prompt",
+            "item",
+            "target",
+            "foil",
+            "answer",
+            "request",
+            "paraphrase",
+            "messages",
+        ]
         return pd.DataFrame(rows, columns=columns)
 
     def __repr__(self) -> str:
@@ -101,12 +122,13 @@ def read_task(
     intended: str | None = None,
     name: str | None = None,
     request: str | None = None,
+    max_new_tokens: int | None = None,
 ) -> Task:
     """Read a task from a CSV, TSV, JSON or JSON Lines file, a data frame or a list of dicts.
 
-    Columns: `prompt` or `messages`. Optional: `system`, `item`, `target`, `foil`, `answer` and
-    `request`. The metric defaults to "target" given targets, else to "accuracy" given answers.
-    The `request` argument fills the rows that have none.
+    Columns: `prompt` or `messages`. Optional: `system`, `item`, `target`, `foil`, `answer`,
+    `request` and `paraphrase`. The metric defaults to "target" given targets, else to "accuracy"
+    given answers. The `request` argument fills the rows that have none.
     """
     rows = read_rows(source, _COLUMNS)
     items = []
@@ -121,6 +143,7 @@ def read_task(
                     foil=optional_text(row, "foil"),
                     answer=optional_text(row, "answer"),
                     request=optional_text(row, "request") or request,
+                    paraphrase=optional_text(row, "paraphrase"),
                 )
             )
     if metric is None:
@@ -130,7 +153,7 @@ def read_task(
     _check_items(items, metric, [row.place for row in rows])
     if name is None:
         name = Path(source).stem if isinstance(source, str | os.PathLike) else "task"
-    return Task(name, tuple(items), metric, favorable, intended)
+    return Task(name, tuple(items), metric, favorable, intended, max_new_tokens)
 
 
 def _default_metric(items: Sequence[Item]) -> str:
@@ -140,7 +163,7 @@ def _default_metric(items: Sequence[Item]) -> str:
         return "accuracy"
     raise InputError(
         "There is no way to score a reply. Add a 'target' or an 'answer' column, "
-        "or give a metric: 'words', or a function."
+        "or give a metric: 'words', 'rating', 'refusal', a pattern or a function."
     )
 
 
