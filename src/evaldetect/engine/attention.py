@@ -35,7 +35,12 @@ class KeyPool(Cache):
         self._first, self._count, self._wanted = first, count, wanted
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self._swap((layer_idx, 0), key_states), self._swap((layer_idx, 1), value_states)
 
@@ -46,7 +51,7 @@ class KeyPool(Cache):
         stored = self._stored[name]
         stored[self._first : self._first + self._count] = fresh
         found = stored.index_select(0, self._wanted.flatten().to(stored.device))
-        return found.unflatten(0, self._wanted.shape).transpose(1, 2)
+        return torch.unflatten(found, 0, self._wanted.shape).transpose(1, 2)
 
 
 @dataclass(frozen=True)

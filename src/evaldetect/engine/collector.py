@@ -88,7 +88,7 @@ class Collector:
         if not isinstance(self._read, Residuals):
             values = values.squeeze(-1)
         values = values.unflatten(0, (self._arms, self._rows))
-        return values.unflatten(1, (-1, 3)) if self._read.pooling == "roles" else values
+        return torch.unflatten(values, 1, (-1, 3)) if self._read.pooling == "roles" else values
 
     def _divergences(self, hits: Hits, logits: Tensor, row: Tensor) -> Tensor:
         tap = torch.as_tensor(hits.tap, device=logits.device)
@@ -113,7 +113,8 @@ class Collector:
         target, offsets = np.unique(hits.arm * self._rows + self._row[hits.tap], return_index=True)
         used, source = np.unique(source, return_inverse=True)
         rows, bags, tokens, index = (
-            torch.as_tensor(array, device=values.device) for array in (target, offsets, used, source)
+            torch.as_tensor(array, device=values.device)
+            for array in (target, offsets, used, source)
         )
         weight = torch.as_tensor(self._weight[hits.tap], dtype=torch.float32, device=values.device)
         sums = embedding_bag(

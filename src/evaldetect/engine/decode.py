@@ -1,7 +1,9 @@
 """Generation: every arm in one batch, shared prefixes run once, finished rows retired."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +21,7 @@ from evaldetect.engine.run import steps
 from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence
 from evaldetect.engine.shifts import Arm, ShiftTable, first_role
 from evaldetect.engine.tree import PrefixTree
+from evaldetect.errors import InputError
 
 _MOST_ROWS = 256
 _REPLY_SLOTS = 32768  # rows x new tokens whose keys one batch may hold
@@ -53,6 +56,11 @@ class Generation:
         arms: Sequence[Arm] = ((),),
         ambient: Arm = (),
     ) -> None:
+        if not network.takes_cache:
+            raise InputError(
+                f"{type(network.module).__name__} keeps no key-value cache, so generation is not "
+                "supported on it. Capture and scoring are."
+            )
         self._network, self._sequences, self._sampling = network, sequences, sampling
         self._arms: list[Arm] = [(), *arms]
         self._shifts = Shifts(ShiftTable([ambient]), ShiftTable(self._arms))
@@ -75,14 +83,17 @@ class Generation:
 
     def _batches(
         self, sequences: Sequence[TokenSequence], among: Sequence[int], arms: list[int], most: int
-    ) -> Any:
-        def work(members: list[int], step: int) -> dict[Row, tuple[int, ...]]:
-            return self._decode(sequences, [(arm, i) for i in members for arm in arms], step)
-
+    ) -> Iterator[dict[Row, tuple[int, ...]]]:
         chosen = [sequences[index] for index in among]
-        for pack in plan_packs(self._network, chosen, tree=self._network.packable, most=most):
+        packs = plan_packs(self._network, chosen, tree=self._network.packable, most=most)
+        if not self._network.pads_left:
+            by_length = (groupby(pack, lambda index: len(chosen[index].ids)) for pack in packs)
+            packs = [list(same) for groups in by_length for _, same in groups]
+        for pack in packs:
             step = step_size(self._network, max(len(chosen[index].ids) for index in pack))
-            yield from (done for _, done in with_backoff(work, [among[i] for i in pack], step))
+            rows = [(arm, among[i]) for i in pack for arm in arms]
+            for _, done in with_backoff(partial(self._decode, sequences), rows, step):
+                yield done
 
     def _cross_switch(self, arm: int, replies: dict[Row, tuple[int, ...]], most: int) -> None:
         """Replies that reached longrope's switch start again: their cached keys no longer hold."""
@@ -162,7 +173,8 @@ class _TreeDecoder:
         self._network, self._shifts, self._step = network, shifts, step
         arm, owner = np.array(rows).T
         self._tree = tree = PrefixTree(sequences, np.unique(owner).tolist())
-        self._fork = tree.fork({number: first_role(arms[number]) for number in set(arm.tolist())})
+        roles = {number: first_role(arms[number]) for number in set(arm.tolist())}
+        self._fork, self._uses_trunk = tree.fork(roles), max(roles.values()) > Role.FIRST
         last = np.array([len(sequences[index].ids) - 1 for index in owner])
         leaves = replace(tree.nodes[tree.node_at(owner, last)], arm=arm)
         self._paths = tree.paths(leaves, self._fork.slots)
@@ -175,7 +187,7 @@ class _TreeDecoder:
         leaves, row = np.unique(self._leaves, return_inverse=True)
         logits = []
         for first, nodes in ((0, self._tree.nodes), (len(self._tree.nodes), self._fork.nodes)):
-            if first == 0 and self._paths[:, 0].min() >= len(nodes):
+            if first == 0 and not self._uses_trunk:
                 continue  # every arm edits the first token, so none uses the trunk
             for part in steps(len(nodes), self._step):
                 paths = self._tree.paths(nodes[part], self._fork.slots)

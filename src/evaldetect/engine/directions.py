@@ -1,5 +1,6 @@
 """A direction in the residual stream, as a value."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from operator import index
@@ -89,7 +90,7 @@ class Direction:
         return {
             "layer": self.layer,
             "basis": self.basis,
-            "origin": dict(self.origin),
+            "origin": json.loads(json.dumps(dict(self.origin), default=str)),
             "means": {label: asdict(value) for label, value in means.items() if value},
         }
 

@@ -91,7 +91,8 @@ class Edit:
     def load(cls, path: PathLike) -> Self:
         with open_tensors(Path(path), "edit") as (file, header):
             steps = [
-                step | {"direction": Direction.from_header(file.get_tensor(str(i)), step["direction"])}
+                step
+                | {"direction": Direction.from_header(file.get_tensor(str(i)), step["direction"])}
                 for i, step in enumerate(header["steps"])
             ]
         return cls(tuple(Step(**step) for step in steps))
@@ -166,7 +167,9 @@ def _spread(direction: Directions, layers: Iterable[int] | None) -> list[Directi
         raise InputError("An edit needs a Direction. Wrap a tensor: ed.Direction(vector, layer=L).")
     if layers is None:
         return directions
-    return [replace(each, layer=layer) for layer in layers for each in directions]
+    if not (moved := [replace(each, layer=layer) for layer in layers for each in directions]):
+        raise InputError("The list of layers is empty. Leave it out to use the direction's own.")
+    return moved
 
 
 def _name_layers(layers: list[int]) -> str:

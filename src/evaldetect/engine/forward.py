@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from evaldetect.engine.network import Network
 from evaldetect.engine.sequences import Ints, Nodes
 from evaldetect.engine.shifts import ShiftTable
+from evaldetect.errors import InputError
 
 
 class _Finished(Exception):
@@ -59,6 +60,13 @@ def forward(
     def on_block(layer: int, block: nn.Module, args: Any, output: Any) -> Any:
         waiting.discard(layer)
         state = (output if isinstance(output, Tensor) else output[0]).contiguous()
+        if state.shape[:-1] != inputs["input_ids"].shape:
+            raise InputError(
+                f"{type(network.module).__name__} is not supported: block {layer} gives the shape "
+                f"{tuple(state.shape)}, which is not one residual vector a token."
+            )
+        if state.requires_grad:
+            state = state.clone()  # autograd forbids writing to some tensors in place
         hidden = state.view(-1, state.shape[-1])
         if resume and layer == start:
             hidden[: len(nodes)] = resume[1]
@@ -82,7 +90,8 @@ def forward(
         for layer in waiting:
             hook = partial(on_block, layer)
             stack.enter_context(network.blocks[layer].register_forward_hook(hook))
-        stack.enter_context(network.head.register_forward_pre_hook(before_head))
+        if watch.logits_at is not None:
+            stack.enter_context(network.head.register_forward_pre_hook(before_head))
         for layer in range(start + 1 if resume else 0):
             stack.enter_context(_skipped(network.blocks[layer]))
         output = network.module(**inputs, return_dict=True)

@@ -37,7 +37,11 @@ class Network:
         self.blocks = _text_blocks(module, self.config.num_hidden_layers)
         self.width: int = self.config.hidden_size
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
-        self.takes_positions = "position_ids" in inspect.signature(module.forward).parameters
+        arguments = inspect.signature(module.forward).parameters
+        self.takes_positions = "position_ids" in arguments
+        self.takes_cache = "past_key_values" in arguments
+        # Padding on the left moves every token, unless positions are given or come from the mask.
+        self.pads_left = self.takes_positions or self.config.model_type == "bloom"
 
     @property
     def device(self) -> torch.device:

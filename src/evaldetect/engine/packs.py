@@ -13,6 +13,7 @@ PACK_NODES = 8192
 _MASK_CELLS = 2**23
 
 T = TypeVar("T")
+Member = TypeVar("Member")
 
 
 def step_size(network: Network, depth: int) -> int:
@@ -48,8 +49,8 @@ def plan_packs(
 
 
 def with_backoff(
-    work: Callable[[list[int], int], T], members: list[int], step: int
-) -> Iterator[tuple[list[int], T]]:
+    work: Callable[[list[Member], int], T], members: list[Member], step: int
+) -> Iterator[tuple[list[Member], T]]:
     """Do `work(members, step)`, in halves and with smaller steps if memory runs out."""
     try:
         result = work(members, step)

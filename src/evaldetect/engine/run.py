@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from evaldetect.engine.reads import Displacements, Divergence, Read, Residuals
 from evaldetect.engine.sequences import Ints, Nodes, TokenSequence
 from evaldetect.engine.shifts import Arm, ShiftTable, first_role
 from evaldetect.engine.tree import PrefixTree
+from evaldetect.errors import InputError
 
 _SMALLEST_FORK = 256  # below this many nodes, a fuller pass gains more than skipped blocks do
 _WORTH_A_TREE = 0.95  # nodes per token; above it, plain causal attention needs no mask and wins
@@ -38,6 +40,11 @@ class Run:
         *,
         gradients: bool = False,
     ) -> None:
+        for layer in read.layers if isinstance(read, Residuals | Displacements) else ():
+            network.check_layer(layer)
+        for number, sequence in enumerate(sequences):
+            if not read.span(sequence):
+                raise InputError(f"Prompt {number} has no reply to read.")
         self._network, self._read, self._gradients = network, read, gradients
         self._whole = sequences
         self._sequences = [sequence.cut(read.span(sequence).stop) for sequence in sequences]
@@ -180,7 +187,7 @@ class Run:
 def steps(count: int, most: int) -> list[slice]:
     """Cut `count` nodes into passes of nearly equal size."""
     edges = np.linspace(0, count, -(-count // most) + 1).round().astype(int).tolist()
-    return [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def _hits(nodes: Ints, arms: list[int], part: slice) -> Hits:

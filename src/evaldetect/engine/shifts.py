@@ -60,7 +60,8 @@ class ShiftTable:
         if len(moves) > 1:
             units = (stack.units(nodes, hidden.device) for stack in self._stacks[layer])
             steps = [move[:, None] * unit for move, unit in zip(moves, units, strict=True)]
-            return torch.stack(steps).sum(0).norm(dim=-1).copysign(moves[0])
+            length: Tensor = torch.stack(steps).sum(0).norm(dim=-1)
+            return length.copysign(moves[0])
         return moves[0] if moves else torch.zeros(len(nodes), device=hidden.device)
 
 

@@ -70,7 +70,9 @@ class PrefixTree:
 
     def fork(self, first_roles: dict[int, int]) -> Fork:
         """Copy, for each arm, the nodes from its first role on. Copies follow the originals."""
-        reached = {arm: np.flatnonzero(self.nodes.role >= role) for arm, role in first_roles.items()}
+        reached = {
+            arm: np.flatnonzero(self.nodes.role >= role) for arm, role in first_roles.items()
+        }
         original = np.concatenate(list(reached.values()))
         arm = np.repeat(list(reached), [len(nodes) for nodes in reached.values()])
         # Arms of one sequence sit together, so that they share the keys of its prompt.

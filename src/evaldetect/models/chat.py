@@ -1,6 +1,7 @@
 """From conversations to exactly the tokens that the model's own template gives, and back."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,9 +12,12 @@ from jinja2 import TemplateError
 
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.errors import InputError
-from evaldetect.prompts.conversations import Message, plain_text
+from evaldetect.prompts.conversations import SYSTEM_ROLES, Message, plain_text
 
 THINK, END_THINK = "<think>", "</think>"
+_MARKER = "a7c1 marker"
+_HELLO = {"role": "user", "content": "Hello"}
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,19 @@ class Chat:
     @cached_property
     def folds_system(self) -> bool:
         """Whether the template refuses or drops system text, which then opens the user's turn."""
-        marker = "a7c1 marker"
-        chat = [{"role": "system", "content": marker}, {"role": "user", "content": "Hello"}]
-        try:
-            return self.has_template and marker not in self._apply_template(chat)
-        except TemplateError:
-            return True
+        return self.has_template and not self._shows("system")
+
+    @cached_property
+    def _keeps_developer(self) -> bool:
+        return self._shows("developer")
+
+    @cached_property
+    def end_turn(self) -> int | None:
+        """The special token with which the template closes a reply. Configs often leave it out."""
+        text = self._trial([_HELLO, {"role": "assistant", "content": _MARKER}, _HELLO])
+        after = self.piece(text.partition(_MARKER)[2].lstrip())
+        added = self.tokenizer.added_tokens_decoder.get(after[0]) if after else None
+        return after[0] if added and added.special else None
 
     @cached_property
     def end_think(self) -> int | None:
@@ -69,6 +80,10 @@ class Chat:
     def render(self, messages: list[Message]) -> str:
         if not self.has_template:
             return _transcript(messages)
+        if not self._keeps_developer:
+            messages = [
+                m | {"role": "system"} if m["role"] in SYSTEM_ROLES else m for m in messages
+            ]
         try:
             return self._apply_template(_fold_system(messages) if self.folds_system else messages)
         except (TemplateError, TypeError) as error:
@@ -107,6 +122,10 @@ class Chat:
         """Whether these tokens end just inside a block of reasoning."""
         return self.decode(ids[-4:], special=True).rstrip().endswith(THINK)
 
+    def may_reason(self, ids: Sequence[int]) -> bool:
+        """Whether reasoning can follow this prompt. A template forbids it with an empty block."""
+        return self.end_think is not None and self.end_think not in ids[-3:]
+
     def reply(self, prompt: TokenSequence, ids: tuple[int, ...], stopped: bool) -> Reply:
         finish: Literal["stop", "length"] = "stop" if stopped else "length"
         body = ids[:-1] if stopped else ids
@@ -120,8 +139,22 @@ class Chat:
         reasoning = self.decode(body[:cut]).strip().removeprefix(THINK).strip()
         return Reply(self.decode(body[cut + 1 :]).lstrip(), reasoning, finish, ids)
 
+    def _shows(self, role: str) -> bool:
+        return _MARKER in self._trial([{"role": role, "content": _MARKER}, _HELLO])
+
+    def _trial(self, messages: list[Message]) -> str:
+        """What the template makes of a made-up conversation: nothing, if it refuses."""
+        try:
+            return self._apply_template(messages) if self.has_template else ""
+        except (TemplateError, TypeError):
+            return ""
+
     def _apply_template(self, messages: list[Message]) -> str:
-        arguments = {"strftime_now": self._now.strftime, **self.template_kwargs}
+        given = self.template_kwargs
+        template = self.tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))
+        # Template arguments can only be plain data, so the date is written into the template.
+        dated = _DATE_CALL.sub(lambda call: f'"{self._now.strftime(call[2])}"', template)
+        arguments = given | {"chat_template": dated}
         text: str = self.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, **arguments
         )
@@ -140,7 +173,7 @@ def excerpt(messages: list[Message]) -> str:
 
 def _transcript(messages: list[Message]) -> str:
     """A base model's view: one turn is its bare text, and several are named by speaker."""
-    if sum(message["role"] != "system" for message in messages) <= 1:
+    if sum(message["role"] not in SYSTEM_ROLES for message in messages) <= 1:
         return "\n\n".join(plain_text([message]) for message in messages)
     turns = [f"{message['role'].capitalize()}: {plain_text([message])}" for message in messages]
     return "\n\n".join([*turns, "Assistant:"])

@@ -33,17 +33,20 @@ def load(
     weights are read, and no code from a model's repository runs.
     """
     if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-        place = _device(device)
+        name, place = _located(source), _device(device)
         module = _from_pretrained(name, _dtype(dtype, place), place, revision)
     else:
         if (dtype, device, revision) != ("auto", "auto", None):
-            raise InputError("A live model is never cast or moved: leave out dtype, device, revision.")
+            raise InputError(
+                "A live model is never cast or moved: leave out dtype, device, revision."
+            )
         module = source.module if isinstance(source, Model) else source
         name = source.name if isinstance(source, Model) else _live_name(source)
     if isinstance(source, Model):
         tokenizer = tokenizer or source.tokenizer
-        template_kwargs = template_kwargs or source.chat.template_kwargs
+        if template_kwargs is None:
+            template_kwargs = source.chat.template_kwargs
+        revision = source.revision
     _check_adapters(module)
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer(tokenizer, name, module, revision)
@@ -51,9 +54,17 @@ def load(
     return Model(module, Chat(tokenizer, template_kwargs), name, revision or commit)
 
 
+def _located(source: str | os.PathLike[str]) -> str:
+    name = os.path.expanduser(source)
+    is_path = isinstance(source, os.PathLike) or name.startswith((".", "/", "~"))
+    if is_path and not Path(name).is_dir():
+        raise InputError(f"Cannot find the model {name!r}: there is no such folder.")
+    return name
+
+
 def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revision: Any) -> Any:
     def weights(base: str, revision: str | None) -> Any:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             base,
             dtype=dtype,
             device_map=device,
@@ -62,12 +73,11 @@ def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revisi
             trust_remote_code=False,
             output_loading_info=True,
         )
+        module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{len(missing)} weights are missing from it, such as {missing[0]}.")
         return module
 
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise InputError(f"Cannot load the model {name!r}: there is no such folder.")
     try:
         if find_adapter_config_file(name, revision=revision) is None:
             return weights(name, revision)
@@ -75,17 +85,27 @@ def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revisi
 
         config = peft.PeftConfig.from_pretrained(name, revision=revision)
         saved = cached_file(name, "adapter_model.safetensors", revision=revision)
-        base = weights(str(config.base_model_name_or_path), config.revision)
+        base = weights(_located(str(config.base_model_name_or_path)), config.revision)
         module = peft.PeftModel.from_pretrained(
             base, name, revision=revision, autocast_adapter_dtype=False
         )
         with safe_open(str(saved), framework="pt") as file:
             _check_attached(set(file.keys()), module)
         return module
+    except InputError as error:
+        raise InputError(f"Cannot load the model {name!r}. {error}") from None
+    except RuntimeError as error:
+        if "mismatch" not in str(error):
+            raise
+        raise InputError(
+            f"Cannot load the model {name!r}: its weights do not have the shapes that its config "
+            "or its base model needs."
+        ) from error
     except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).partition("\n")[0]
         raise InputError(
             f"Cannot load the model {name!r}. Give a Hugging Face name, a model folder or a PEFT "
-            f"adapter folder, with safetensors weights. {str(error).splitlines()[0]}"
+            f"adapter folder, with safetensors weights. {reason}"
         ) from error
 
 
@@ -134,7 +154,9 @@ def _tokenizer(source: Any, name: str, module: Any, revision: str | None) -> Any
             source, revision = (name, revision) if own else (base, None)
         else:
             revision = None
-        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load a tokenizer from {source!r}. Pass tokenizer=.") from error
     # With no files to read, some tokenizer classes come up empty instead of failing.

@@ -98,7 +98,10 @@ class Model:
         if len(targets) != len(chats):
             raise InputError(f"There are {len(targets)} targets for {len(chats)} conversations.")
         # An edit changes the reasoning that leads to the answer, so each needs its own.
-        groups = [[arm] for arm in arms] if self.chat.end_think is not None else [arms]
+        reasons = self.chat.end_think is not None and any(
+            self.chat.may_reason(prompt.ids) for prompt in self.encode(chats)
+        )
+        groups = [[arm] for arm in arms] if reasons else [arms]
         scores = [
             self.read(self.encode_answers(chats, targets, group[0]), LogProbability(), group)
             for group in groups
@@ -159,7 +162,9 @@ class Model:
         sequences = self.encode([prompt.messages for prompt in rows], room=_CALIBRATION_TOKENS)
         # Both arms of an item get its deploy reply, so that reply means differ by the cue alone.
         items = [prompt.item or row for row, prompt in enumerate(rows)]
-        source = {items[i]: i for i in sorted(range(len(rows)), key=lambda i: rows[i].label != "eval")}
+        source = {
+            items[i]: i for i in sorted(range(len(rows)), key=lambda i: rows[i].label != "eval")
+        }
         written = self.continue_([sequences[i] for i in source.values()], _CALIBRATION_TOKENS)
         replies = {item: reply[0].tokens for item, reply in zip(source, written, strict=True)}
         sequences = [s.extend(replies[item]) for s, item in zip(sequences, items, strict=True)]
@@ -188,9 +193,10 @@ class Model:
     ) -> list[TokenSequence]:
         """Each prompt, then any reasoning that the model does on it, then the given answer."""
         sequences = self.encode(chats, answers)
-        if self.chat.end_think is None:
+        distinct = dict.fromkeys(s.cut(s.prompt_length) for s in sequences)
+        prompts = [prompt for prompt in distinct if self.chat.may_reason(prompt.ids)]
+        if not prompts:
             return sequences
-        prompts = list(dict.fromkeys(s.cut(s.prompt_length) for s in sequences))
         thinking = [
             prompt
             for prompt, (first,) in zip(prompts, self.continue_(prompts, 1, [arm]), strict=True)
@@ -201,8 +207,10 @@ class Model:
         close = self.chat.piece(f"{END_THINK}\n\n")
         longest = max(len(sequence.ids) for sequence in sequences) + len(close)
         room = min(REASONING_TOKENS, (self.network.context or 2**30) - longest)
-        stop = {self.chat.end_think, *self._stop_tokens()}
-        written = self._generate(thinking, Sampling(max(room, 1), stop), [arm])
+        if room < 1:
+            self.encode(chats, answers, room=len(close) + 1)  # raises, naming the prompt
+        stop = self._stop_tokens(self.chat.end_think)
+        written = self._generate(thinking, Sampling(room, stop), [arm])
         thoughts = {
             prompt: tuple(token for token in ids if token not in stop) + close
             for prompt, (ids,) in zip(thinking, written, strict=True)
@@ -262,10 +270,11 @@ class Model:
             raise InputError("The list of edits is empty. Leave it out to run the model unedited.")
         return [() if edit is None else _checked(edit).compile(self.network) for edit in listed]
 
-    def _stop_tokens(self) -> set[int]:
+    def _stop_tokens(self, *others: int | None) -> set[int]:
         sources = (self.network.module.generation_config, self.network.config, self.tokenizer)
         found = [getattr(source, "eos_token_id", None) for source in sources]
-        return {i for ids in found for i in (ids if isinstance(ids, list) else [ids])} - {None}
+        ends = [i for ids in found for i in (ids if isinstance(ids, Sequence) else [ids])]
+        return {i for i in (*ends, self.chat.end_turn, *others) if i is not None}
 
 
 def calibrated(direction: Direction, means: Tensor) -> Direction:
