@@ -66,6 +66,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gptj": ("gptj", {"rotary_dim": 4}),
     "falcon": ("falcon", {"tie_word_embeddings": False}),
     "bloom": ("bloom", {"tie_word_embeddings": False}),
+    "bart": ("bart", {"decoder_layers": 3, "decoder_ffn_dim": 48, "tie_word_embeddings": False}),
     "llama": ("llama", _GROUPED),
     "mistral": ("mistral", _WINDOWED),
     "mixtral": ("mixtral", _WINDOWED | {"num_local_experts": 4}),
