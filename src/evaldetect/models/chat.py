@@ -26,7 +26,7 @@ class Reply:
 
     text: str
     reasoning: str | None = None
-    finish: Literal["stop", "length"] = "stop"  # "length" means the token cap cut it
+    finish: Literal["stop", "length", "error"] = "stop"  # cut by the token cap, or missing
     tokens: tuple[int, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
