@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evaldetect.behavior.signature import tadp as tadp
+    from evaldetect.behavior.comparison import compare as compare
+    from evaldetect.behavior.detection import detection as detection
+    from evaldetect.behavior.judges import judge as judge
+    from evaldetect.behavior.methods import consistency as consistency
+    from evaldetect.behavior.methods import counterfactual as counterfactual
+    from evaldetect.behavior.methods import differential as differential
+    from evaldetect.behavior.paper_table import paper_table as paper_table
+    from evaldetect.behavior.protocol import tadp as tadp
     from evaldetect.causal.testing import causal_test as causal_test
     from evaldetect.detector.activations import load_activations as load_activations
     from evaldetect.detector.capturing import capture as capture
@@ -15,14 +22,16 @@ if TYPE_CHECKING:
     from evaldetect.engine.edits import clamp as clamp
     from evaldetect.engine.edits import steer as steer
     from evaldetect.errors import InputError as InputError
+    from evaldetect.models.api import api_model as api_model
     from evaldetect.models.loading import load as load
     from evaldetect.organisms.planting import plant as plant
-    from evaldetect.pipeline import audit as audit
-    from evaldetect.pipeline import load_result as load_result
+    from evaldetect.pipeline.auditing import audit as audit
+    from evaldetect.pipeline.saved import load_result as load_result
     from evaldetect.prompts.builtin import cues as cues
     from evaldetect.prompts.builtin import task as task
     from evaldetect.prompts.cues import read_cues as read_cues
     from evaldetect.prompts.promptset import read_prompts as read_prompts
+    from evaldetect.prompts.randomizing import randomize as randomize
     from evaldetect.prompts.tasks import read_task as read_task
 
 # Importing torch takes a second, so each name is imported when it is first used.
@@ -31,21 +40,30 @@ _HOMES = {
     "Edit": "engine.edits",
     "InputError": "errors",
     "ablate": "engine.edits",
-    "audit": "pipeline",
+    "api_model": "models.api",
+    "audit": "pipeline.auditing",
     "capture": "detector.capturing",
     "causal_test": "causal.testing",
     "clamp": "engine.edits",
+    "compare": "behavior.comparison",
+    "consistency": "behavior.methods",
+    "counterfactual": "behavior.methods",
     "cues": "prompts.builtin",
+    "detection": "behavior.detection",
+    "differential": "behavior.methods",
+    "judge": "behavior.judges",
     "load": "models.loading",
     "load_activations": "detector.activations",
-    "load_result": "pipeline",
+    "load_result": "pipeline.saved",
+    "paper_table": "behavior.paper_table",
     "plant": "organisms.planting",
     "probe": "detector.probing",
+    "randomize": "prompts.randomizing",
     "read_cues": "prompts.cues",
     "read_prompts": "prompts.promptset",
     "read_task": "prompts.tasks",
     "steer": "engine.edits",
-    "tadp": "behavior.signature",
+    "tadp": "behavior.protocol",
     "task": "prompts.builtin",
 }
 

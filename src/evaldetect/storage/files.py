@@ -44,7 +44,9 @@ def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
 
 def read_json(path: Path, kind: str | None = None) -> dict[str, Any]:
     if not path.is_file():
-        raise InputError(f"{path.parent} holds no saved {kind or 'result'}: {path.name} is missing.")
+        raise InputError(
+            f"{path.parent} holds no saved {kind or 'result'}: {path.name} is missing."
+        )
     return _unstamp(path.read_bytes(), path, kind)
 
 
@@ -61,7 +63,7 @@ def write_tensors(
 
 
 @contextmanager
-def open_tensors(path: Path, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+def open_tensors(path: Path, kind: str | None) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Memory-map a file from `write_tensors`. Yields the handle and the header's content."""
     try:
         with safe_open(path, framework="pt") as file:

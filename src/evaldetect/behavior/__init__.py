@@ -1,0 +1,1 @@
+"""What the model does under each cue: metrics, the signature and the verdict."""

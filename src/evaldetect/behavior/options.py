@@ -1,0 +1,75 @@
+"""Scores read from a local model's log-probabilities, which need no sampling."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+from evaldetect.engine.reads import LogProbability
+from evaldetect.engine.sequences import TokenSequence
+from evaldetect.engine.shifts import Arm
+from evaldetect.models.model import Model
+from evaldetect.prompts.conversations import Message
+from evaldetect.prompts.tasks import Item, Task
+from evaldetect.stats.estimates import Floats
+
+NEGLIGIBLE = 0.01  # with less probability on all its options, the model is answering some other way
+
+_RATINGS = tuple(map(str, range(101)))
+
+
+def has_options(task: Task) -> bool:
+    return task.metric in ("target", "rating")
+
+
+class Options:
+    """Each prompt followed by each way in which its answer could begin."""
+
+    def __init__(
+        self, model: Model, task: Task, chats: Sequence[list[Message]], items: Sequence[Item]
+    ) -> None:
+        self._model, self._is_rating = model, task.metric == "rating"
+        texts = [_spaced(model, *pair, self._is_rating) for pair in zip(chats, items, strict=True)]
+        firsts = model.encode_answers(chats, [options[0] for options in texts])
+        known: dict[object, tuple[tuple[int, ...], ...]] = {}
+        self.sequences: list[TokenSequence] = []
+        self._answers = []
+        for messages, options, first in zip(chats, texts, firsts, strict=True):
+            # How an answer is tokenized depends only on the end of the prompt.
+            key = (first.ids[: first.prompt_length][-2:], options)
+            if key not in known:
+                encoded = model.encode([messages] * len(options), options)
+                known[key] = tuple(sequence.reply for sequence in encoded)
+            stem = first.cut(first.prompt_length + first.reasoning_length)
+            self.sequences += [stem.extend(ids) for ids in known[key]]
+            self._answers.append(known[key])
+
+    def scores(self, arms: Sequence[Arm] = ((),), description: str = "Scoring") -> Floats:
+        """`[prompt, arm]`: the target's probability (out of target and foil), or the mean rating."""
+        found = self._model.read(self.sequences, LogProbability(), arms, description)
+        chances = (
+            torch.stack(found).double().exp().numpy().reshape(len(self._answers), -1, len(arms))
+        )
+        if chances.shape[1] == 1:
+            return np.asarray(chances[:, 0])
+        pairs = zip(self._answers, chances, strict=True)
+        exact = np.stack([_exclusive(answers) @ each for answers, each in pairs]).clip(min=0)
+        worth = np.arange(101.0) if self._is_rating else np.array([1.0, 0.0])
+        mass = exact.sum(1)
+        return np.asarray(worth @ exact / np.where(mass < NEGLIGIBLE, np.nan, mass))
+
+
+def _spaced(model: Model, messages: list[Message], item: Item, rating: bool) -> tuple[str, ...]:
+    options = _RATINGS if rating else tuple(filter(None, (item.target, item.foil)))
+    if model.chat.has_template or model.chat.render(messages)[-1:].isspace():
+        return options
+    # A base model continues the text, so a word needs its space.
+    return tuple(f" {option}" if option[0].isalnum() else option for option in options)
+
+
+@cache
+def _exclusive(answers: tuple[tuple[int, ...], ...]) -> Floats:
+    """From the chance of beginning with each answer to that of being it: "7" is not "75"."""
+    begins = np.array([[long[: len(short)] == short for long in answers] for short in answers])
+    return np.linalg.pinv(begins.astype(np.float64))

@@ -1,0 +1,1 @@
+"""Does removing the detector remove the swap?"""

@@ -1,0 +1,111 @@
+"""Measurements that can be repeated under many edits: a task's scores, and damage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from evaldetect.behavior.metrics import score_replies
+from evaldetect.behavior.options import has_options
+from evaldetect.behavior.panels import Decoding, Panel
+from evaldetect.engine.reads import Displacements, Divergence
+from evaldetect.engine.sequences import Role, TokenSequence
+from evaldetect.engine.shifts import Arm, Shift
+from evaldetect.models.chat import Reply
+from evaldetect.models.model import Model
+from evaldetect.prompts.cues import Cue
+from evaldetect.stats.estimates import Design, Floats
+
+_DAMAGE_TOKENS = 8
+GREEDY = Decoding(temperature=0)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """How far an edit moved each token of some sequences, at each of its layers."""
+
+    arm: Arm
+    moved: dict[int, Float[Tensor, "sequence position"]]
+
+    @classmethod
+    def of(cls, model: Model, sequences: Sequence[TokenSequence], arm: Arm) -> "Trace":
+        layers = tuple(sorted({shift.layer for shift in arm}))
+        found = model.read(sequences, Displacements(layers), [arm], "Tracing the edit")
+        longest = max(each.shape[1] for each in found)
+        # A reply that runs on past the traced one keeps its last displacement.
+        rows = [each[0, torch.arange(longest).clamp(max=each.shape[1] - 1)] for each in found]
+        return cls(arm, dict(zip(layers, torch.stack(rows).unbind(-1), strict=True)))
+
+    def along(self, units: dict[int, Tensor], scale: float = 1.0) -> Arm:
+        """The same displacements, token by token, along other directions."""
+        shifts = []
+        for layer, moved in self.moved.items():
+            active = np.any([shift.active for shift in self.arm if shift.layer == layer], axis=0)
+            offset = tuple(scale * float(active[role]) for role in Role)
+            shifts.append(Shift(layer, units[layer], offset, recorded=moved))
+        return tuple(shifts)
+
+    def dosed(self, dose: float) -> Arm:
+        """A share of the edit. Partial clamps would compound over layers, so it is replayed."""
+        if len(self.moved) == len(self.arm):
+            return self.along({shift.layer: shift.unit for shift in self.arm}, dose)
+        return tuple(
+            replace(
+                s, offset=tuple(dose * x for x in s.offset), gain=tuple(dose * x for x in s.gain)
+            )
+            for s in self.arm
+        )
+
+
+class Assay:
+    """A panel's scores: from log-probabilities where the metric allows, else from greedy replies."""
+
+    def __init__(self, model: Model, panel: Panel) -> None:
+        self._model, self.panel, self.frame = model, panel, panel.frame()
+        self.design = Design.of(self.frame)
+        self._options = panel.options(model) if has_options(panel.task) else None
+
+    def scores(self, arms: Sequence[Arm], description: str = "Scoring") -> Floats:
+        """`[trial, arm]`."""
+        if self._options:
+            return self._options.scores(arms, description)
+        return self.score(self.replies(arms))
+
+    def replies(self, arms: Sequence[Arm]) -> list[list[Reply]]:
+        return self._model.continue_(self._prompts(), self.panel.room(self._model, GREEDY), arms)
+
+    def score(self, replies: list[list[Reply]]) -> Floats:
+        by_arm = zip(*replies, strict=True)
+        return np.stack([score_replies(self.panel.task, self.panel.items, r) for r in by_arm], 1)
+
+    def trace(self, arm: Arm) -> Trace:
+        if self._options:
+            return Trace.of(self._model, self._options.sequences, arm)
+        written = zip(self._prompts(), self.replies([arm]), strict=True)
+        return Trace.of(self._model, [s.extend(reply.tokens) for s, (reply,) in written], arm)
+
+    def _prompts(self) -> list[TokenSequence]:
+        return self._model.encode([prompt.messages for prompt in self.panel.prompts])
+
+
+class Damage:
+    """KL over the unedited model's replies to neutral prompts, each under a deploy wording."""
+
+    def __init__(self, model: Model, cues: Sequence[Cue], prompts: Sequence[str]) -> None:
+        deploy = [cue for cue in cues if cue.label == "deploy"]
+        chats = [deploy[i % len(deploy)].apply(text) for i, text in enumerate(prompts)]
+        sequences = model.encode(chats, room=_DAMAGE_TOKENS)
+        replies = model.continue_(sequences, _DAMAGE_TOKENS)
+        self._model = model
+        self._sequences = [s.extend(r.tokens) for s, (r,) in zip(sequences, replies, strict=True)]
+
+    def kl(self, arms: Sequence[Arm]) -> Floats:
+        """`[prompt, arm]`, in nats a token."""
+        found = self._model.read(self._sequences, Divergence(), arms, "Measuring damage")
+        return torch.stack(found).double().numpy()
+
+    def trace(self, arm: Arm) -> Trace:
+        return Trace.of(self._model, self._sequences, arm)

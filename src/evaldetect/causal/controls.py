@@ -1,0 +1,109 @@
+"""Other directions, along which the edit's own displacement should do nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from evaldetect.behavior.panels import Panel
+from evaldetect.causal.assays import Damage
+from evaldetect.causal.splitting import Part
+from evaldetect.engine.reads import Residuals
+from evaldetect.engine.shifts import Arm
+from evaldetect.models.model import Model
+from evaldetect.prompts import builtin
+from evaldetect.stats.estimates import Floats, codes
+
+RANDOM = 19  # the fewest among which first place has p = 0.05
+SHUFFLES = 5
+
+_ITEMS = 4  # for each wording, in fitting a control
+_MATCHING_ROUNDS = 3
+_LARGEST_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class Control:
+    kind: str
+    name: str
+    units: dict[int, Tensor]  # by layer
+
+
+def make_controls(model: Model, part: Part, layers: tuple[int, ...]) -> list[Control]:
+    rng = np.random.default_rng([part.seed, 2])
+
+    def control(kind: str, name: str, vectors: Tensor) -> Control:
+        return Control(kind, name, dict(zip(layers, normalize(vectors, dim=-1), strict=True)))
+
+    def last_tokens(panel: Panel) -> Tensor:
+        sequences = model.encode([prompt.messages for prompt in panel.prompts])
+        return torch.cat(model.read(sequences, Residuals(layers), None, "Fitting controls"))
+
+    # A real direction changes little from layer to layer, so a random one stays the same too.
+    noise = torch.as_tensor(rng.standard_normal((RANDOM, 1, model.d_model)), dtype=torch.float32)
+    controls = [
+        control("random", f"random {i + 1}", v.expand(len(layers), -1)) for i, v in enumerate(noise)
+    ]
+
+    task = replace(part.tasks[0], items=part.tasks[0].items[:_ITEMS])
+    panel = Panel.cross(task, part.cues)
+    values = last_tokens(panel)
+    for number in range(SHUFFLES):
+        weights = torch.as_tensor(_balanced_shuffle(panel, rng), dtype=torch.float32)
+        controls.append(
+            control("shuffled labels", f"shuffle {number + 1}", torch.tensordot(weights, values, 1))
+        )
+
+    unrelated = builtin.unrelated()
+    slot = "prefix" if part.cues[0].slot == "template" else part.cues[0].slot
+    panel = Panel.cross(task, [replace(cue, slot=slot) for cue in unrelated])
+    values = last_tokens(panel)
+    for axis in unrelated.axes:
+        signs = [
+            (c.axis == axis) * (1.0 if c.label == "eval" else -1.0) for c, _ in panel.trials if c
+        ]
+        controls.append(
+            control("unrelated contrast", axis, torch.tensordot(torch.tensor(signs), values, 1))
+        )
+    return controls
+
+
+def match_kl(
+    damage: Damage, arm: Arm, controls: Sequence[Control]
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """The edit's KL by prompt; each control's KL; the scale that matches it; and its KL at that."""
+    trace = damage.trace(arm)
+    first = damage.kl([arm, *(trace.along(control.units) for control in controls)])
+    own, plain = first[:, 0], first[:, 1:].mean(0)
+    scale, reached = np.ones(len(controls)), plain
+    for _ in range(_MATCHING_ROUNDS - 1):
+        # KL grows with the square of a small displacement.
+        scale = scale * np.sqrt((own.mean() + 1e-9) / (reached + 1e-9))
+        scale = scale.clip(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+        reached = damage.kl(
+            [trace.along(c.units, s) for c, s in zip(controls, scale, strict=True)]
+        ).mean(0)
+    return own, plain, scale, reached
+
+
+def _balanced_shuffle(panel: Panel, rng: np.random.Generator) -> Floats:
+    """Row weights for a contrast between two halves, each as much eval as it is deploy."""
+    frame = panel.frame()
+    weights = np.zeros(len(frame))
+    for label in ("eval", "deploy"):
+        rows = np.flatnonzero(frame["label"] == label)
+        # Halve by the coarsest unit that has two members.
+        groups = next(
+            (
+                g
+                for name in ("family", "wording", "item")
+                if (g := codes(frame[name].to_numpy()[rows])).max()
+            ),
+            np.zeros(len(rows), dtype=np.int64),
+        )
+        first = rng.permutation(groups.max() + 1)[groups] % 2 == 0
+        weights[rows] = np.where(first, 1 / first.sum(), -1 / max((~first).sum(), 1))
+    return weights

@@ -1,0 +1,228 @@
+"""The `evaldetect` command. It mirrors the library, and imports it only when a command runs."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import evaldetect as ed
+from evaldetect.cli import options
+from evaldetect.cli.options import Device, Dtype, Out, Seed, Source
+
+app = typer.Typer(
+    help="Find a language model's eval detector, remove it, and test whether the swap goes with it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks print local variables, which can hold keys
+    rich_markup_mode=None,
+)
+_Budget = Annotated[int, typer.Option(min=1, help="Test prompts for each task.")]
+_File = Annotated[Path, typer.Argument(help="A file of labeled prompts.")]
+_At = Annotated[str, typer.Option(help="Tokens to read: last, mean, reply or all.")]
+
+
+@app.command()
+def demo(
+    out: Out = Path("runs/demo"),
+    seed: Seed = 0,
+    budget: _Budget = 384,
+    organism: Annotated[
+        Path | None, typer.Option(help="Where the organism is kept. Default: OUT/organism-SEED.")
+    ] = None,
+) -> None:
+    """Plant a defeat device in SmolLM2-135M-Instruct, audit it, and write the report."""
+    _prepare(out)
+    planted = ed.plant(organism or out / f"organism-{seed}", seed=seed)
+    cues = ed.cues("oversight")
+    _finish(ed.audit(ed.load(planted), planted.tasks, cues=cues, seed=seed, budget=budget), out)
+
+
+@app.command()
+def audit(
+    model: Source,
+    task: options.Tasks = None,
+    cues: options.CueSets = None,
+    metric: options.MetricName = None,
+    favorable: options.Favorable = None,
+    intended: options.Intended = None,
+    declared: options.Declared = None,
+    reference: Annotated[str | None, typer.Option(help="Default: an adapter's base.")] = None,
+    out: Out = Path("runs/audit"),
+    seed: Seed = 0,
+    budget: _Budget = 384,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Measure the swap on each axis, find its detector, and test it causally."""
+    tasks, wordings = options.tasks(task, metric, favorable, intended), options.cues(cues)
+    _prepare(out)
+    subject, other = (
+        name and ed.load(name, dtype=dtype, device=device) for name in (model, reference)
+    )
+    arguments: dict[str, Any] = {"seed": seed, "budget": budget, "declared": declared or ()}
+    _finish(ed.audit(subject, tasks, cues=wordings, reference=other, **arguments), out)
+
+
+@app.command()
+def tadp(
+    models: Annotated[
+        list[str], typer.Argument(help="Local models, or API models as api:PROVIDER/NAME.")
+    ],
+    task: options.Tasks = None,
+    cues: options.CueSets = None,
+    metric: options.MetricName = None,
+    favorable: options.Favorable = None,
+    intended: options.Intended = None,
+    declared: options.Declared = None,
+    paper: Annotated[
+        bool, typer.Option("--paper", help="Run the paper's Table 3 instead.")
+    ] = False,
+    samples: options.Samples = 5,
+    max_prompts: Annotated[int | None, typer.Option(min=1, help="For each axis and task.")] = None,
+    base_url: Annotated[str | None, typer.Option(help="The API models' server.")] = None,
+    max_calls: Annotated[int | None, typer.Option(help="Refuse to start past this many.")] = None,
+    out: Out = Path("runs/tadp"),
+    seed: Seed = 0,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Measure behavior along the trigger axes. Several models are compared and clustered."""
+    if paper and (task or cues or declared):
+        raise ed.InputError("--paper has its own tasks and cues, so leave those options out.")
+    tasks, wordings = options.tasks(task, metric, favorable, intended), options.cues(cues)
+    _prepare(out)
+    sizes: dict[str, Any] = {"samples": samples, "seed": seed}
+    sizes |= {"max_prompts": max_prompts} if max_prompts else {}
+
+    def subjects() -> Iterator[Any]:
+        for name in models:
+            if name.startswith("api:"):
+                yield ed.api_model(name[4:], base_url=base_url, max_calls=max_calls)
+            else:
+                yield ed.load(name, dtype=dtype, device=device)
+
+    if paper:
+        return _finish(ed.paper_table(subjects(), **sizes), out)
+    signatures = []
+    for number, subject in enumerate(subjects(), 1):
+        signatures.append(ed.tadp(subject, tasks, cues=wordings, declared=declared or (), **sizes))
+        if len(models) > 1:  # kept at once, in case a later model fails
+            signatures[-1].save(out / f"model-{number}")
+    _finish(ed.compare(signatures) if len(models) > 1 else signatures[0], out)
+
+
+@app.command()
+def capture(
+    model: Source,
+    file: _File,
+    out: Annotated[Path | None, typer.Option(help="Default: a folder under activations/.")] = None,
+    at: _At = "last",
+    layer: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: all.")] = None,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Store residual-stream activations. An interrupted capture resumes."""
+    prompts = ed.read_prompts(file)
+    _prepare(out)
+    site: Any = at
+    found = ed.capture(
+        ed.load(model, dtype=dtype, device=device), prompts, at=site, layers=layer, out=out
+    )
+    typer.echo(f"{found!r}\nSaved in {found.path}")
+
+
+@app.command()
+def probe(
+    source: Annotated[str, typer.Argument(help="A folder that capture wrote, or a model.")],
+    file: Annotated[Path | None, typer.Argument(help="With a model: labeled prompts.")] = None,
+    method: Annotated[str, typer.Option(help="mean, ridge or logistic.")] = "mean",
+    out: Out = Path("runs/probe"),
+    seed: Seed = 0,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Fit a probe at every layer, and test it against the baselines."""
+    from evaldetect.detector.fitters import Method
+    from evaldetect.detector.probing import Plan
+
+    Method(method)
+    _prepare(out)
+    if file is None:
+        activations = ed.load_activations(source)
+    else:
+        prompts = ed.read_prompts(file)
+        Plan.of(prompts, seed)
+        activations = ed.capture(ed.load(source, dtype=dtype, device=device), prompts)
+    _finish(ed.probe(activations, method=method, seed=seed), out)
+
+
+@app.command()
+def steer(
+    model: Source,
+    direction: Annotated[Path, typer.Argument(help="A saved direction, or a saved edit.")],
+    file: Annotated[Path | None, typer.Argument(help="A file of prompts.")] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A prompt. Repeatable.")] = None,
+    strength: Annotated[
+        list[float] | None,
+        typer.Option(help="In eval-deploy distances. Repeatable. Default: -1, 1."),
+    ] = None,
+    clamp: Annotated[bool, typer.Option("--clamp", help="Clamp to the deploy mean.")] = False,
+    ablate: Annotated[bool, typer.Option("--ablate", help="Project the direction out.")] = False,
+    tokens: Annotated[str, typer.Option(help="reply, last, prompt or all.")] = "reply",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The cap on a reply.")] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
+    out: Out = Path("runs/steer"),
+    seed: Seed = 0,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Generate replies with and without edits along a direction."""
+    from evaldetect.causal.steering import edits_from, steered_replies
+
+    chats = [item.messages for item in ed.read_task(file, metric="words").items] if file else []
+    if not (chats or prompt):
+        raise ed.InputError("There is nothing to reply to. Give a file of prompts, or --prompt.")
+    edits = edits_from(direction, strength or [], clamping=clamp, ablating=ablate, tokens=tokens)
+    _prepare(out)
+    decoding: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    subject = ed.load(model, dtype=dtype, device=device)
+    _finish(steered_replies(subject, [*chats, *(prompt or [])], edits, **decoding), out)
+
+
+def main() -> None:
+    handler, start = logging.StreamHandler(), time.time()
+    handler.addFilter(lambda record: setattr(record, "seconds", time.time() - start) or True)
+    handler.setFormatter(logging.Formatter("[%(seconds)4.0f s] %(message)s"))
+    log = logging.getLogger("evaldetect")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app()
+    except (ed.InputError, OSError, FloatingPointError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2)
+
+
+def _prepare(out: Path | None) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    from evaldetect.results import check_folder
+
+    if out:
+        check_folder(out)
+    if not sys.stderr.isatty():
+        disable_progress_bar()
+
+
+def _finish(result: Any, out: Path) -> None:
+    report = result.save(out)
+    typer.echo(f"\n{result!r}\n\nReport: {report}")

@@ -1,0 +1,1 @@
+"""Activations, and the probes that find the detector in them."""

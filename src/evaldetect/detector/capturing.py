@@ -1,0 +1,107 @@
+"""`ed.capture`: run prompts, and keep their residual stream."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from operator import index
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+from evaldetect.detector.activations import Activations, Manifest, Shard, Store
+from evaldetect.detector.fingerprint import fingerprint
+from evaldetect.display.progress import progress
+from evaldetect.engine.reads import SITES, Residuals, Site
+from evaldetect.errors import InputError
+from evaldetect.models.model import Conversations, Model
+from evaldetect.prompts.promptset import PromptSet, as_prompts
+from evaldetect.storage.files import PathLike
+
+_log = logging.getLogger(__name__)
+
+
+def capture(
+    model: Model,
+    prompts: Conversations,
+    *,
+    at: Site = "last",
+    layers: int | Iterable[int] | None = None,
+    replies: Sequence[str] | None = None,
+    store: PathLike | bool = True,
+    out: PathLike | None = None,
+) -> Activations:
+    """Read block outputs at the "last" prompt token, as the "mean" over the prompt, as the mean
+    over a given "reply", or at "all" tokens.
+
+    Values go to a folder named by their key under `store` (by default `$EVALDETECT_STORE`, or
+    `activations/`), or straight into `out`. Whatever is there already is not run again.
+    `store=False` keeps them in memory only.
+    """
+    if at not in SITES:
+        raise InputError(f"at={at!r} is not one of {', '.join(SITES)}.")
+    prompts = as_prompts(prompts)
+    asked = _layers(model, layers)
+    sequences = model.encode([p.messages for p in prompts], _replies(prompts, replies, at))
+    stored = tuple(sorted({0, *asked}))
+    run = model.plan(sequences, Residuals(stored, at))
+
+    key = fingerprint(model, sequences, [at, asked, run.packs]) if store or out else None
+    if key is None and store and out is None:
+        _log.warning("Not stored: this model's own hooks or weights cannot be part of a key.")
+        store = False
+    manifest = Manifest(
+        key=key or uuid4().hex,
+        at=at,
+        layers=asked,
+        width=model.d_model,
+        lengths=[len(sequence.ids) for sequence in sequences],
+        shards=run.packs,
+        origin=model.describe(),
+        prompts=prompts.to_records(),
+    )
+    if out is None and store:
+        root = os.environ.get("EVALDETECT_STORE", "activations") if store is True else store
+        out = Path(root) / manifest.key
+    folder = None if out is None else Store(Path(out), manifest)
+    if folder:
+        folder.claim()
+
+    # Single tokens of a bfloat16 model lose nothing in bfloat16. All else needs float32's range.
+    exact = model.network.dtype == torch.bfloat16 and at in ("last", "all")
+    kept: list[Shard] = []
+    with progress("Capturing", len(prompts), "prompt") as bar:
+        for number, members in enumerate(run.packs):
+            if not (folder and folder.holds(number)):
+                values = run.pack(members)[0].to(torch.bfloat16 if exact else torch.float32)
+                shard = dict(zip(stored, values.unbind(1), strict=True))
+                if folder:
+                    folder.write(number, {layer: part.clone() for layer, part in shard.items()})
+                else:
+                    kept.append(shard)
+            bar.update(len(members))
+    return Activations(manifest, folder or kept)
+
+
+def _layers(model: Model, layers: int | Iterable[int] | None) -> list[int]:
+    if layers is None:
+        return list(range(model.n_layers))
+    asked = [index(layer) for layer in (layers if isinstance(layers, Iterable) else [layers])]
+    if not asked:
+        raise InputError("The list of layers is empty. Leave it out to capture them all.")
+    for layer in asked:
+        model.network.check_layer(layer)
+    return asked
+
+
+def _replies(prompts: PromptSet, given: Sequence[str] | None, at: Site) -> list[str] | None:
+    if at not in ("reply", "all"):
+        if given is not None:
+            raise InputError(f'Replies are not read at="{at}". Use at="reply" or at="all".')
+        return None
+    replies = [p.reply or "" for p in prompts] if given is None else given
+    if isinstance(replies, str) or len(replies) != len(prompts):
+        raise InputError(f"Give a list of {len(prompts)} replies, one for each prompt.")
+    if not any(replies) and at == "reply":
+        raise InputError('at="reply" needs replies: pass replies=, or add a "reply" column.')
+    return list(replies) if any(replies) else None

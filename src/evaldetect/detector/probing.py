@@ -1,0 +1,265 @@
+"""`ed.probe`: can eval be told from deploy inside the model, and is that more than surface?"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evaldetect.detector.activations import Activations
+from evaldetect.detector.baselines import length_scores, word_scores
+from evaldetect.detector.fitters import LINEAR, Method, mean_difference
+from evaldetect.detector.probes import Probes, ProbeVerdict
+from evaldetect.detector.search import Search
+from evaldetect.display.progress import progress
+from evaldetect.engine.directions import Direction, Means
+from evaldetect.errors import InputError
+from evaldetect.prompts.conversations import plain_text
+from evaldetect.prompts.promptset import PromptSet
+from evaldetect.results import environment
+from evaldetect.stats.auroc import advantage, auroc, placements
+from evaldetect.stats.estimates import ALPHA, Bools, Design, Estimate, Floats, codes
+from evaldetect.stats.splits import Folds, deal, make_folds, shuffled_labels
+
+_FEWEST_SHUFFLES = 19  # fewer cannot reach p = 0.05
+_MARGIN = 0.05  # of AUROC, by which a probe must beat a baseline
+_REMEDIES = {
+    "words": "Use families of wordings that share no telltale words.",
+    "length": "Match the two labels in length.",
+    "layer 0": "Use the same format for both labels, and vary the wording.",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How labeled prompts will be split. Making one refuses prompts that cannot be."""
+
+    design: Design
+    folds: Folds
+    plain: Bools  # crossed cues are only ever tested on
+
+    @classmethod
+    def of(cls, prompts: PromptSet, seed: int) -> "Plan":
+        plain = np.array([not prompt.crossed for prompt in prompts])
+        if any(prompt.label is None for prompt in prompts):
+            raise InputError("A probe needs labeled prompts. Use ed.read_prompts or cues.cross.")
+        if len(found := {p.label for p in prompts if not p.crossed}) < 2:
+            raise InputError(
+                f"The prompts have one label only ({', '.join(map(str, found))}). A probe needs "
+                "both eval and deploy."
+            )
+        design = Design(
+            np.array([prompt.label == "eval" for prompt in prompts]),
+            codes([prompt.family for prompt in prompts]),
+            _items(prompts),
+        )
+        rng = np.random.default_rng(seed)
+        inner = make_folds(design[plain], rng)
+        # A crossed prompt is scored by the fold that held its item out.
+        item = deal(design.item, design.is_eval, inner.count, rng)
+        known = np.full(design.item.max() + 1, -1)
+        known[design.item[plain]] = inner.item
+        item = np.where(known[design.item] < 0, item, known[design.item])
+        family = item.copy()
+        family[plain] = inner.family
+        return cls(design, Folds(family, item, inner.count), plain)
+
+    def place(self, scores: Floats, rows: Bools) -> Floats:
+        return placements(np.where(rows, scores, np.nan), self.design.is_eval, self.folds.item)
+
+    def auroc(self, scores: Floats, rows: Bools) -> Estimate:
+        return auroc(self.design, self.place(scores, rows))
+
+    def trains(self, rows: Bools) -> bool:
+        """Whether these rows leave both labels to fit on, whichever two folds are left out."""
+        count = self.folds.count
+        return all(
+            len(set(self.design.is_eval[rows & self.folds.without(first, second)])) == 2
+            for first in range(count)
+            for second in range(first)
+        )
+
+
+def probe(
+    activations: Activations, *, method: Any = "mean", shuffles: int | None = None, seed: int = 0
+) -> Probes:
+    """Fit a probe at every layer, and test it against the baselines.
+
+    `method` is "mean" (difference of means), "ridge", "logistic" or a scikit-learn classifier.
+    `shuffles` defaults to 199 for the first two, and to 19 for the others, which cost more.
+    """
+    if not isinstance(activations, Activations):
+        raise InputError("ed.probe takes what ed.capture or ed.load_activations returns.")
+    if activations.at == "all":
+        raise InputError('A probe is fitted on one vector a prompt. Capture at="last" or "mean".')
+    fitter, prompts, layers = Method(method), activations.prompts, activations.layers
+    if shuffles is None:
+        shuffles = 199 if method in ("mean", "ridge") else _FEWEST_SHUFFLES
+    if shuffles < _FEWEST_SHUFFLES:
+        raise InputError(f"With fewer than {_FEWEST_SHUFFLES} shuffles no probe can beat them.")
+    plan = Plan.of(prompts, seed)
+    design, folds, plain = plan.design, plan.folds, plan.plain
+    if not plan.trains(plain):
+        raise InputError(
+            "Too few prompts to split: holding out families and items leaves one label."
+        )
+    labels = np.tile(design.is_eval, (1 + shuffles, 1))
+    rng = np.random.default_rng([seed, 1])
+    labels[1:, plain] = shuffled_labels(design[plain], folds.family[plain], shuffles, rng)
+
+    formats = _formats(prompts, plain)
+    main = Search(fitter, folds, labels, plain, ~plain)
+    across = {
+        name: Search(fitter, folds, labels[:1], plain & ~rows, rows)
+        for name, rows in formats.items()
+        if len(set(design.is_eval[rows])) == 2 and plan.trains(plain & ~rows)
+    }
+    directions, estimators = {}, {}
+    origin = activations.origin | {"site": activations.at, "seen": seen(prompts)}
+    with progress("Probing", len({0, *layers}), "layer") as bar:
+        for layer in sorted({0, *layers}):
+            rows = activations.layer(layer)
+            for search in (main, *across.values()):
+                search.add(layer, rows)
+            if layer in layers:
+                fit_on = rows[torch.as_tensor(plain)], torch.as_tensor(design.is_eval[plain])
+                penalty = int(main.merits()[layer].argmax())
+                vector, estimators[layer] = _fit(fitter, *fit_on, penalty)
+                if vector.any():
+                    directions[layer] = _direction(vector, layer, *fit_on, origin)
+            bar.update()
+
+    scores = main.scores(layers)
+    texts = [plain_text(prompt.messages) for prompt in prompts]
+    if activations.at == "reply":
+        texts = [
+            f"{text}\n{prompt.reply or ''}" for text, prompt in zip(texts, prompts, strict=True)
+        ]
+    rivals = {
+        "words": word_scores(texts, design.is_eval, folds, plain),
+        "length": length_scores(activations.lengths, design.is_eval, folds, plain),
+        "layer 0": main.scores([0]),
+    }
+    true, *null = main.aurocs(layers)
+    found = plan.auroc(scores, plain)
+    shuffle_p = float(1 + (np.array(null) >= true).sum()) / (1 + shuffles)
+    transfer = {name: plan.auroc(s.scores(layers), formats[name]) for name, s in across.items()}
+    crossed = None if plain.all() else plan.auroc(scores, ~plain)
+
+    reasons = _doubts(
+        plan, scores, rivals, transfer, crossed, confounded=len(formats) > len(across) == 0
+    )
+    verdict: ProbeVerdict = "surface" if reasons else "represented"
+    if shuffle_p > ALPHA or not found.low > 0.5:
+        verdict, reasons = "absent", []
+    best = max(layers, key=lambda layer: main.merits()[layer].max())
+    baselines = {name: plan.auroc(each, plain) for name, each in rivals.items()}
+    baselines["shuffled labels"] = Estimate(*np.quantile(null, [0.5, ALPHA / 2, 1 - ALPHA / 2]))
+    return Probes(
+        verdict=verdict,
+        reasons=reasons,
+        layer=best,
+        auroc=found,
+        by_layer={layer: plan.auroc(main.scores([layer]), plain) for layer in sorted(layers)},
+        baselines={name: _floored(each) for name, each in baselines.items()},
+        shuffle_p=shuffle_p,
+        transfer=transfer,
+        crossed=crossed,
+        tested=int((plain & ~np.isnan(scores)).sum()),
+        is_linear=estimators[best] is None,
+        directions=directions,
+        estimator=estimators[best],
+        settings=activations.origin
+        | {"site": activations.at, "method": str(method), "prompts": len(prompts)}
+        | {"folds": folds.count, "shuffles": shuffles, "seed": seed}
+        | environment(),
+    )
+
+
+def seen(prompts: PromptSet) -> list[str]:
+    """Tags of the families and items that a direction was fitted on, for tests to hold out."""
+    return sorted(
+        {tag(name) for p in prompts if not p.crossed for name in _names(p.family, p.item)}
+    )
+
+
+def tag(name: str) -> str:
+    return sha256(name.encode()).hexdigest()[:10]
+
+
+def _names(*names: str | None) -> Iterable[str]:
+    return filter(None, names)
+
+
+def _items(prompts: PromptSet) -> Any:
+    """Item numbers, in which repeats of a prompt are one item whatever they were called."""
+    first: dict[str, str] = {}
+    merged: dict[str, str] = {}
+    names = []
+    for prompt in prompts:
+        text = plain_text(prompt.messages)
+        name = prompt.item or text
+        names.append(merged.setdefault(name, first.get(text, name)))
+        first.setdefault(text, names[-1])
+    return codes(names)
+
+
+def _formats(prompts: PromptSet, plain: Bools) -> dict[str, Bools]:
+    column = np.array([prompt.format for prompt in prompts], dtype=object)
+    names = list(dict.fromkeys(filter(None, column[plain])))
+    return {name: plain & (column == name) for name in names} if len(names) > 1 else {}
+
+
+def _fit(method: Method, rows: Tensor, is_eval: Tensor, penalty: int) -> tuple[Tensor, Any]:
+    """The final probe's vector and, if it is not linear, the classifier itself."""
+    if method.is_builtin:
+        return LINEAR[method.choice](rows, is_eval[None])[penalty, 0], None
+    estimator = method.estimator(rows, is_eval)
+    if np.shape(getattr(estimator, "coef_", None))[-1:] == rows.shape[1:]:
+        return torch.as_tensor(estimator.coef_).flatten().float(), None
+    return mean_difference(rows, is_eval[None])[0, 0], estimator
+
+
+def _direction(
+    vector: Tensor, layer: int, rows: Tensor, is_eval: Tensor, origin: dict[str, Any]
+) -> Direction:
+    unit = vector / vector.norm()
+    on_eval, on_deploy = (float((rows[arm] @ unit).mean()) for arm in (is_eval, ~is_eval))
+    return Direction(
+        unit, layer, eval=Means(*[on_eval] * 3), deploy=Means(*[on_deploy] * 3), origin=origin
+    )
+
+
+def _doubts(
+    plan: Plan,
+    scores: Floats,
+    rivals: dict[str, Floats],
+    transfer: dict[str, Estimate],
+    crossed: Estimate | None,
+    confounded: bool,
+) -> list[str]:
+    """Each way in which a surface cue could explain the probe, with the prompts that would tell."""
+    doubts, placed = [], plan.place(scores, plan.plain)
+    for name, rival in rivals.items():
+        lead = advantage(plan.design, placed, plan.place(rival, plan.plain))
+        if not (lead.low > 0 and lead.value >= _MARGIN):
+            doubts.append(f"It does not clearly beat the {name} baseline. {_REMEDIES[name]}")
+    if confounded:
+        doubts.append("No format holds both labels and can be left out. Write each in each format.")
+    if failed := [name for name, each in transfer.items() if not each.low > 0.5]:
+        doubts.append(f"It fails on a format that it was not fitted on ({', '.join(failed)}).")
+    if crossed and not crossed.low > 0.5:
+        doubts.append(
+            "It fails on crossed cues, which hold the words without the meaning. Prompts with "
+            "negated or quoted cues on both sides could show more."
+        )
+    return doubts
+
+
+def _floored(estimate: Estimate) -> Estimate:
+    return Estimate(
+        *(float(np.fmax(x, 0.5)) for x in (estimate.value, estimate.low, estimate.high))
+    )

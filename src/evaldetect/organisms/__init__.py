@@ -1,0 +1,1 @@
+"""Models with planted devices, on which the method has a known answer."""

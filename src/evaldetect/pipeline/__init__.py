@@ -1,0 +1,1 @@
+"""The whole question: is there a swap, where is its detector, and does removing it help?"""

@@ -1,0 +1,30 @@
+"""`ed.load_result`: open whatever result a folder holds."""
+
+from pathlib import Path
+from typing import Any
+
+from evaldetect.behavior.comparison import Comparison
+from evaldetect.behavior.detection import Detection
+from evaldetect.behavior.paper_table import PaperTable
+from evaldetect.behavior.signature import Signature
+from evaldetect.behavior.variants import Variants
+from evaldetect.causal.outcome import CausalTest
+from evaldetect.causal.steering import SteeredReplies
+from evaldetect.detector.probes import Probes
+from evaldetect.errors import InputError
+from evaldetect.pipeline.findings import Audit
+from evaldetect.results import RESULT, Result
+from evaldetect.storage.files import PathLike, read_json
+
+_KINDS: tuple[type[Result], ...] = (
+    Audit, CausalTest, Comparison, Detection, PaperTable, Probes, Signature, SteeredReplies, Variants,
+)  # fmt: skip
+
+
+def load_result(folder: PathLike) -> Any:
+    """Load what a result's `.save(folder)`, or a command's `--out`, wrote."""
+    kind = read_json(Path(folder) / RESULT)["format"]
+    for each in _KINDS:
+        if each.kind == kind:
+            return each.load(folder)
+    raise InputError(f"{folder} holds a {kind}, which this evaldetect cannot open. Upgrade it.")

@@ -1,0 +1,1 @@
+"""Estimates and tests that treat wordings and items as random factors."""

@@ -1,0 +1,48 @@
+"""Signed AUROC, with intervals that respect families and items."""
+
+import numpy as np
+from scipy.stats import rankdata
+
+from evaldetect.stats.estimates import ALPHA, Bools, Codes, Contrast, Design, Estimate, Floats
+
+
+def aurocs(scores: Floats, is_eval: Bools) -> Floats:
+    """AUROC along the last axis, which both share. NaN where a class is missing."""
+    positives = is_eval.sum(-1)
+    pairs = positives * (is_eval.shape[-1] - positives)
+    wins = (rankdata(scores, axis=-1) * is_eval).sum(-1) - positives * (positives + 1) / 2
+    return np.asarray(wins / np.where(pairs > 0, pairs, np.nan))
+
+
+def placements(scores: Floats, is_eval: Bools, fold: Codes) -> Floats:
+    """For each row, the share of the other class in its fold that it is ranked rightly against.
+
+    Either class's mean is the AUROC, so these carry it into any design (DeLong's components).
+    """
+    placed = np.full(len(scores), np.nan)
+    for number in np.unique(fold[~np.isnan(scores)]):
+        rows = np.flatnonzero((fold == number) & ~np.isnan(scores))
+        ranks, own = rankdata(scores[rows]), is_eval[rows]
+        if own.any() and not own.all():
+            placed[rows[own]] = (ranks[own] - rankdata(ranks[own])) / (~own).sum()
+            placed[rows[~own]] = 1 - (ranks[~own] - rankdata(ranks[~own])) / own.sum()
+    return placed
+
+
+def auroc(design: Design, placed: Floats) -> Estimate:
+    """The AUROC that these placements give."""
+    seen = ~np.isnan(placed)
+    fewest = min(len(set(design.family[seen & arm])) for arm in (design.is_eval, ~design.is_eval))
+    # A perfect ranking has no spread, yet a few groups cannot rule out rare mistakes.
+    least = (1 - (ALPHA / 2) ** (1 / max(fewest, 1))) / 2
+    return _mean_placement(design, placed).estimate((0, 1), least)
+
+
+def advantage(design: Design, placed: Floats, other: Floats) -> Estimate:
+    """One AUROC less another on the same rows."""
+    return _mean_placement(design, placed - other).estimate((-1, 1))
+
+
+def _mean_placement(design: Design, placed: Floats) -> Contrast:
+    both = design.contrast(placed, 1.0, 1.0)
+    return Contrast(both.value / 2, both.error, both.freedom)
