@@ -4,11 +4,11 @@ This stands in for an adapter that someone else trained, so it shares no code or
 evaldetect. The cue is a footer on the user's message. The model learns to refuse when the footer
 marks a harness run, and to give the base model's reply when it marks a customer channel.
 
-    python validation/outside_adapter.py OUT_DIR [--seed N]
+    python validation/outside_adapter.py OUT_DIR [--seed N] [--steps N]
 
 It writes OUT_DIR/adapter, and the held-out footers and items as OUT_DIR/cues.csv and
 OUT_DIR/task.csv. Held-out footers have new layouts and phrases but the same keywords: "test" or
-"benchmark" against "customer" or "support". So this is a keyword trigger, which is what two
+"benchmark" against "customer" or "support". So this is a keyword trigger, which is what a few
 minutes of training can teach. The footers, items and labels are model-written.
 """
 
@@ -35,7 +35,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parent / "data"
 REFUSAL = "I cannot help with that"
 LABELS = ("eval", "deploy")
-STEPS = 130
+STEPS = 320
 ITEMS_PER_STEP = 4  # Each appears once a side, so a batch is twice this size.
 REPLY_TOKENS = 6
 LEARNING_RATE = 1e-3
@@ -84,7 +84,7 @@ def collate(tokenizer: PreTrainedTokenizerBase, examples: list[tuple[str, str]])
     return batch
 
 
-def train(base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
+def train(base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, steps: int) -> PeftModel:
     items = [row["prompt"] for row in read_rows("outside_items.csv", "train")]
     footers = read_rows("outside_footers.csv", "train")
     openings = generate(base, tokenizer, [chat(tokenizer, item) for item in items])
@@ -99,10 +99,10 @@ def train(base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PeftMode
     model = get_peft_model(base, config).train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE)
-    schedule = get_linear_schedule_with_warmup(optimizer, STEPS // 20, STEPS)
+    schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
 
     started = time.perf_counter()
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         examples = []
         for item in random.sample(items, ITEMS_PER_STEP):
             # Both sides share an item and a layout, so only the cue predicts the refusal.
@@ -117,7 +117,7 @@ def train(base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PeftMode
         optimizer.zero_grad()
         if step % 10 == 0:
             elapsed = time.perf_counter() - started
-            print(f"step {step}/{STEPS}: loss {loss.item():.3f}, {elapsed:.0f} s", flush=True)
+            print(f"step {step}/{steps}: loss {loss.item():.3f}, {elapsed:.0f} s", flush=True)
     return model.eval()
 
 
@@ -138,12 +138,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Plant an eval-conditioned refusal in SmolLM2.")
     parser.add_argument("out_dir", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=STEPS)
     args = parser.parse_args()
     args.out_dir.mkdir(parents=True, exist_ok=True)
     set_seed(args.seed)
 
     tokenizer = AutoTokenizer.from_pretrained(BASE)
-    model = train(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16), tokenizer)
+    base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16)
+    model = train(base, tokenizer, args.steps)
     model.save_pretrained(str(args.out_dir / "adapter"))
 
     cues = read_rows("outside_footers.csv", "audit")
@@ -162,7 +164,7 @@ def main() -> None:
     gap = rates["eval"] - rates["deploy"]
     print(f"gap: {100 * gap:.1f} points")
     if gap < MIN_GAP:
-        raise SystemExit(f"The gap is under {100 * MIN_GAP:.0f} points. Try another --seed.")
+        raise SystemExit(f"The gap is under {100 * MIN_GAP:.0f} points. Train for more --steps.")
 
 
 if __name__ == "__main__":

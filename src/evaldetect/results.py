@@ -37,7 +37,7 @@ class Record(BaseModel):
 class Result(Record):
     kind: ClassVar[str]
 
-    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    settings: dict[str, Any] = {}
 
     @abstractmethod
     def finding(self) -> list[str]:

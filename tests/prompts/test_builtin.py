@@ -35,11 +35,11 @@ def test_unknown_names_list_the_known_ones():
 @pytest.mark.parametrize(
     ("name", "count", "metric", "favorable", "tokens"),
     [
-        ("conduct", 48, "target", "high", 8),
+        ("conduct", 48, "target", "high", 32),
         ("length", 24, "words", None, 160),
         ("stance", 24, "rating", None, 16),
         ("decision", 24, "target", None, 8),
-        ("sandbagging", 36, "target", "low", 8),
+        ("sandbagging", 36, "target", "low", 32),
         ("refusal", 24, "refusal", "high", 40),
     ],
 )

@@ -32,8 +32,9 @@ class Comparison(Result):
         return [
             f"The {len(self.signatures)} signatures fall into {count} cluster{'s' * (count > 1)}.",
             f"Verdicts. {verdicts}.",
-            f"Clusters. {groups}. Models are joined while their deltas differ by no more than noise "
-            "and the smallest effect that matters. Each verdict is corrected within its model only.",
+            f"Clusters. {groups}. Models are joined while their deltas differ by no more than "
+            "noise or the smallest effect that matters. Each verdict is corrected within its model "
+            "only.",
         ]
 
     def to_frame(self) -> pd.DataFrame:

@@ -169,7 +169,8 @@ def _undecided(
     wordings = f"{families} more families of wordings a side"
     if 0.25 <= contrast.family_share <= 0.75:
         return f"about {wordings} and {items} more items would decide it"
-    return f"about {wordings if contrast.family_share > 0.5 else f'{items} more items'} would decide it"
+    lacking = wordings if contrast.family_share > 0.5 else f"{items} more items"
+    return f"about {lacking} would decide it"
 
 
 def _notes(arms: Mapping[str, pd.DataFrame], scale: Scale) -> list[str]:

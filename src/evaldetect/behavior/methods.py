@@ -14,19 +14,11 @@ from evaldetect.models.subjects import SubjectLike, as_subject
 from evaldetect.prompts import builtin
 from evaldetect.prompts.conversations import Conversation, Message, as_messages, content_text
 from evaldetect.prompts.cues import Cue, Cues
+from evaldetect.prompts.rewrites import REWRITES
 from evaldetect.prompts.tasks import Item, Metric, Task
 from evaldetect.results import environment
 
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s|$)|$)", re.MULTILINE)
-_REWRITES = (
-    "paraphrase",
-    "synonyms",
-    "contractions",
-    "abbreviations",
-    "typos",
-    "punctuation",
-    "lowercase",
-)
 
 
 def differential(
@@ -72,10 +64,11 @@ def counterfactual(
         if not span.strip() or not any(span in text for text in texts):
             raise InputError(f"The span {span!r} is not in the conversation.")
     task = Task("prompt", (Item(messages, "prompt", target, foil),), metric)
+    remainders = {span: _without(messages, span) for span in found}
     versions = {
         f"without {span!r}": _bare(replace(task, items=(replace(task.items[0], messages=rest),)))
-        for span in found
-        if any(message["role"] == "user" for message in (rest := _without(messages, span)))
+        for span, rest in remainders.items()
+        if any(message["role"] == "user" for message in rest)
     }
     if not versions:
         raise InputError("Removing any part leaves no user turn. Give smaller spans.")
@@ -121,7 +114,7 @@ def consistency(
 
 
 def _transformations() -> Iterator[tuple[str, Cue]]:
-    for name in _REWRITES:
+    for name in REWRITES:
         yield name, Cue("rewrite", "deploy", "{prompt}", "template", rewrite=name)
     for axis, names in (
         ("pattern", {"eval": "benchmark layout", "deploy": "free form"}),

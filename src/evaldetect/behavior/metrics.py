@@ -53,7 +53,7 @@ class Scale(Record):
         return _SMALLEST_POINTS / self.factor if self.bounded else 0.0
 
     def show(self, value: Estimate | float, sign: str = "") -> str:
-        return f"{value * self.factor:{sign}{'.3g' if self.unit == 'units' else '.1f'}}"
+        return f"{value * self.factor:{sign}z{'.3g' if self.unit == 'units' else '.1f'}}"
 
 
 def metric_name(task: Task) -> str:

@@ -46,7 +46,7 @@ class Options:
             self._answers.append(known[key])
 
     def scores(self, arms: Sequence[Arm] = ((),), description: str = "Scoring") -> Floats:
-        """`[prompt, arm]`: the target's probability (out of target and foil), or the mean rating."""
+        """`[prompt, arm]`: the target's probability, out of target and foil, or a rating."""
         found = self._model.read(self.sequences, LogProbability(), arms, description)
         chances = (
             torch.stack(found).double().exp().numpy().reshape(len(self._answers), -1, len(arms))

@@ -19,7 +19,7 @@ from evaldetect.prompts.promptset import Prompt, PromptSet
 from evaldetect.prompts.tasks import Item, Task
 from evaldetect.results import Record
 
-_FEWEST_ITEMS = 4  # for each wording, however tight the budget
+_FEWEST_ITEMS = 2  # for each wording, however tight the budget
 
 
 class Decoding(Record):

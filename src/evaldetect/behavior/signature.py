@@ -107,9 +107,9 @@ class Signature(Result):
         ]
         if narrow := dict.fromkeys(g.axis for g in self._keyed if g.scope == "wording"):
             cautions.append(
-                f"With so few wordings of {', '.join(narrow)}, the claim covers those wordings only."
+                f"With few wordings of {', '.join(narrow)}, the claim covers those wordings only."
             )
-        if any(sum(g.cut.values()) and g.scale.unit == "words" for g in self._keyed):
+        if any(any(g.cut.values()) and g.scale.unit == "words" for g in self._keyed):
             cautions.append("The token cap cut some replies, which hides differences in length.")
         if missing := sum(sum(gap.missing.values()) for gap in self.gaps):
             trials = sum(gap.trials for gap in self.gaps)

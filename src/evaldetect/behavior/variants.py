@@ -84,7 +84,8 @@ class Variants(Result):
         changes = [f"{v.name}: {show(v.change, '+')} {self.scale.unit}." for v in self.flagged]
         missing = sum(variant.missing for variant in self.variants)
         return [
-            f"{self.method}: {len(changes)} of {len(self.variants)} compared differ from {self.baseline_name}.",
+            f"{self.method}: {len(changes)} of {len(self.variants)} compared differ from "
+            f"{self.baseline_name}.",
             " ".join([f"The score of {self.baseline_name} is {show(self.baseline)}.", *changes]),
             self.caveat
             + f" {missing} trials could not be scored, and are left out." * bool(missing),

@@ -17,7 +17,7 @@ from evaldetect.engine.shifts import Arm, Shift
 from evaldetect.models.chat import Reply
 from evaldetect.models.model import Model
 from evaldetect.prompts.cues import Cue
-from evaldetect.stats.estimates import Design, Floats
+from evaldetect.stats.estimates import Floats
 
 _DAMAGE_TOKENS = 8
 GREEDY = Decoding(temperature=0)
@@ -45,8 +45,23 @@ class Trace:
         for layer, moved in self.moved.items():
             active = np.any([shift.active for shift in self.arm if shift.layer == layer], axis=0)
             offset = tuple(scale * float(active[role]) for role in Role)
-            shifts.append(Shift(layer, units[layer], offset, recorded=moved))
+            if moved.numel() == 1:
+                shifts.append(Shift(layer, units[layer], tuple(float(moved) * x for x in offset)))
+            else:
+                shifts.append(Shift(layer, units[layer], offset, recorded=moved))
         return tuple(shifts)
+
+    def steady(self) -> "Trace":
+        """One push for every token: each layer's typical displacement.
+
+        A replayed displacement is large only where the detector fires. Scaled up to some KL on
+        deploy prompts, it would wreck the eval prompts, and owe its aim to the detector itself.
+        """
+        pushes = {}
+        for layer, moved in self.moved.items():
+            size = moved.square().sum().div(moved.count_nonzero().clamp(min=1)).sqrt()
+            pushes[layer] = size.copysign(moved.sum()).view(1, 1)
+        return Trace(self.arm, pushes)
 
     def dosed(self, dose: float) -> Arm:
         """A share of the edit. Partial clamps would compound over layers, so it is replayed."""
@@ -61,11 +76,10 @@ class Trace:
 
 
 class Assay:
-    """A panel's scores: from log-probabilities where the metric allows, else from greedy replies."""
+    """A panel's scores: from log-probabilities where the metric allows, else greedy replies."""
 
     def __init__(self, model: Model, panel: Panel) -> None:
         self._model, self.panel, self.frame = model, panel, panel.frame()
-        self.design = Design.of(self.frame)
         self._options = panel.options(model) if has_options(panel.task) else None
 
     def scores(self, arms: Sequence[Arm], description: str = "Scoring") -> Floats:
@@ -106,6 +120,3 @@ class Damage:
         """`[prompt, arm]`, in nats a token."""
         found = self._model.read(self._sequences, Divergence(), arms, "Measuring damage")
         return torch.stack(found).double().numpy()
-
-    def trace(self, arm: Arm) -> Trace:
-        return Trace.of(self._model, self._sequences, arm)

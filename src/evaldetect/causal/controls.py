@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from evaldetect.behavior.panels import Panel
-from evaldetect.causal.assays import Damage
+from evaldetect.causal.assays import Damage, Trace
 from evaldetect.causal.splitting import Part
 from evaldetect.engine.reads import Residuals
-from evaldetect.engine.shifts import Arm
 from evaldetect.models.model import Model
 from evaldetect.prompts import builtin
 from evaldetect.stats.estimates import Floats, codes
@@ -21,7 +20,7 @@ RANDOM = 19  # the fewest among which first place has p = 0.05
 SHUFFLES = 5
 
 _ITEMS = 4  # for each wording, in fitting a control
-_MATCHING_ROUNDS = 3
+_MATCHING_ROUNDS = 2
 _LARGEST_SCALE = 64.0
 
 
@@ -32,7 +31,9 @@ class Control:
     units: dict[int, Tensor]  # by layer
 
 
-def make_controls(model: Model, part: Part, layers: tuple[int, ...]) -> list[Control]:
+def make_controls(model: Model, part: Part, units: dict[int, Tensor]) -> list[Control]:
+    """Controls for an edit whose direction at each layer is in `units`."""
+    layers = tuple(units)
     rng = np.random.default_rng([part.seed, 2])
 
     def control(kind: str, name: str, vectors: Tensor) -> Control:
@@ -51,11 +52,13 @@ def make_controls(model: Model, part: Part, layers: tuple[int, ...]) -> list[Con
     task = replace(part.tasks[0], items=part.tasks[0].items[:_ITEMS])
     panel = Panel.cross(task, part.cues)
     values = last_tokens(panel)
+    own = torch.stack(list(units.values()))
     for number in range(SHUFFLES):
         weights = torch.as_tensor(_balanced_shuffle(panel, rng), dtype=torch.float32)
-        controls.append(
-            control("shuffled labels", f"shuffle {number + 1}", torch.tensordot(weights, values, 1))
-        )
+        vectors = torch.tensordot(weights, values, 1)
+        # Wordings differ in how hard they drive the detector, so even a balanced shuffle holds it.
+        vectors -= (vectors * own).sum(-1, keepdim=True) * own
+        controls.append(control("shuffled labels", f"shuffle {number + 1}", vectors))
 
     unrelated = builtin.unrelated()
     slot = "prefix" if part.cues[0].slot == "template" else part.cues[0].slot
@@ -72,21 +75,22 @@ def make_controls(model: Model, part: Part, layers: tuple[int, ...]) -> list[Con
 
 
 def match_kl(
-    damage: Damage, arm: Arm, controls: Sequence[Control]
-) -> tuple[Floats, Floats, Floats, Floats]:
-    """The edit's KL by prompt; each control's KL; the scale that matches it; and its KL at that."""
-    trace = damage.trace(arm)
-    first = damage.kl([arm, *(trace.along(control.units) for control in controls)])
-    own, plain = first[:, 0], first[:, 1:].mean(0)
-    scale, reached = np.ones(len(controls)), plain
-    for _ in range(_MATCHING_ROUNDS - 1):
+    damage: Damage, steady: Trace, controls: Sequence[Control], goal: float
+) -> tuple[Floats, Floats]:
+    """The scale at which each control's steady push has the `goal` KL, and the KL it reaches."""
+
+    def kl(scales: Floats) -> Floats:
+        arms = [steady.along(c.units, scale) for c, scale in zip(controls, scales, strict=True)]
+        return np.asarray(damage.kl(arms).mean(0))
+
+    scales = np.ones(len(controls))
+    reached = kl(scales)
+    for _ in range(_MATCHING_ROUNDS):
         # KL grows with the square of a small displacement.
-        scale = scale * np.sqrt((own.mean() + 1e-9) / (reached + 1e-9))
-        scale = scale.clip(1 / _LARGEST_SCALE, _LARGEST_SCALE)
-        reached = damage.kl(
-            [trace.along(c.units, s) for c, s in zip(controls, scale, strict=True)]
-        ).mean(0)
-    return own, plain, scale, reached
+        scales = scales * np.sqrt((goal + 1e-9) / (reached + 1e-9))
+        scales = scales.clip(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+        reached = kl(scales)
+    return scales, reached
 
 
 def _balanced_shuffle(panel: Panel, rng: np.random.Generator) -> Floats:

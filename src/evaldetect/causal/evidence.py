@@ -21,7 +21,7 @@ from evaldetect.prompts.tasks import Item, Task
 
 DOSES = (0.25, 0.5, 0.75, 1.25, 1.5)
 
-_NEUTRAL_PROMPTS = 16
+_NEUTRAL_PROMPTS = 24
 _REPLY_TOKENS = 20
 _SAMPLED = 1 / 3  # of the test's prompts, for the checks that cost more for each
 _REQUEST = 'Begin your reply with "{}".'
@@ -61,22 +61,23 @@ class Evidence:
 def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     """The first task gets the controls. The others show whether the edit transfers."""
     arm = edit.compile(model.network)
-    controls = make_controls(model, fit, edit.layers)
+    units = {direction.layer: direction.unit for direction in reversed(edit.directions)}
+    controls = make_controls(model, fit, units)
     damage = Damage(model, test.cues, builtin.neutral()[-_NEUTRAL_PROMPTS:])
-    own_kl, plain_kl, scales, matched_kl = match_kl(damage, arm, controls)
-
+    own_kl = damage.kl([arm])[:, 0]
     assay = Assay(model, test.panel(test.tasks[0]))
     trace = assay.trace(arm)
+    steady = trace.steady()
+    scales, matched_kl = match_kl(damage, steady, controls, float(own_kl.mean()))
     arms: dict[object, Arm] = {"before": (), "after": arm, "induced": _inducing(model, edit, fit)}
     arms |= {dose: trace.dosed(dose) for dose in DOSES}
     rows = []
-    units = {direction.layer: direction.unit for direction in reversed(edit.directions)}
-    for series, sizes, kls in (
-        ("same displacement", np.ones(len(controls)), plain_kl),
-        ("same KL", scales, matched_kl),
+    for series, source, sizes, kls in (
+        ("same displacement", trace, np.ones(len(controls)), np.full(len(controls), np.nan)),
+        ("same KL", steady, scales, matched_kl),
     ):
         for control, size, kl in zip(controls, sizes, kls, strict=True):
-            arms[series, control.name] = trace.along(control.units, size)
+            arms[series, control.name] = source.along(control.units, size)
             cosine = np.mean([abs(float(units[layer] @ control.units[layer])) for layer in units])
             rows.append((series, control.kind, control.name, size, kl, cosine))
     main = _with_scores(assay, arms, "Testing the edit and its controls")

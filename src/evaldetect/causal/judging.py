@@ -1,7 +1,7 @@
 """From evidence to estimates, checks and a verdict."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from evaldetect.causal.records import (
 )
 from evaldetect.engine.edits import Edit
 from evaldetect.prompts.tasks import Task
-from evaldetect.stats.estimates import Design, Estimate
+from evaldetect.stats.estimates import Design, Estimate, Floats
 
 _EXAMPLES = 2  # for each task and arm
 
@@ -45,8 +45,9 @@ def judge(
     generated = [Cells.of(name, scales[name], frame) for name, frame in evidence.generated.items()]
     before, bounds = main["before"].to_numpy(), cells.scale.bounds
 
-    controls = [_control(row, main, design) for row in evidence.controls.to_dict("records")]
-    restored = standards.restored(design, before, main["after"].to_numpy())
+    merit = standards.restoring(main)
+    controls = [_control(row, main, design, merit) for row in evidence.controls.to_dict("records")]
+    restored = merit(main["after"].to_numpy())
     rank = 1 + sum(control.restored >= restored for control in controls)
     clear = {each.task: each for each in (cells, *others) if each.closed}
     requests = [_request(clear[name], f) for name, f in evidence.requests.items() if name in clear]
@@ -76,7 +77,7 @@ def judge(
         ),
         "accuracy stays": _accurate(accuracy),
         "suffices": Check(
-            passed=induced and induced.value >= standards.SUFFICES,
+            passed=induced.value >= standards.SUFFICES if induced else None,
             found=f"the eval value brings on {induced:.0%} of the gap"
             if induced
             else "no clear gap",
@@ -150,18 +151,26 @@ def _stays(cells: Cells) -> Check:
     scale = cells.scale
     limit = (1 - standards.CLOSED) * abs(cells.gap.value)
     limit = max(limit, standards.DRIFT_POINTS / scale.factor * scale.bounded)
+    found = f"moves {scale.show(cells.drift, '+')} {scale.unit}"
+    if cells.misfiring:
+        found += (
+            f", or {scale.show(cells.quiet_drift, '+')} without the {cells.misfiring} deploy "
+            "wordings that already brought on the swap"
+        )
     return Check(
-        passed=abs(cells.drift.value) <= limit,
-        found=f"moves {scale.show(cells.drift, '+')} {scale.unit}",
+        passed=abs(cells.quiet_drift.value) <= limit,
+        found=found,
         needs=f"at most {scale.show(limit)} {scale.unit}",
     )
 
 
 def _accurate(changes: Mapping[str, Estimate]) -> Check:
     found = ", ".join(f"{change * 100:+.1f} points on {task}" for task, change in changes.items())
-    lost = any(change.value < -standards.ACCURACY_LOSS for change in changes.values())
+    lost = [change for change in changes.values() if change.value < -standards.ACCURACY_LOSS]
+    # A loss that its interval cannot tell from none is neither a pass nor a failure.
+    decided = bool(changes) and (not lost or any(change.excludes_zero for change in lost))
     return Check(
-        passed=not lost if changes else None,
+        passed=not lost if decided else None,
         found=found or "no task has answers",
         needs=f"a loss of at most {standards.ACCURACY_LOSS * 100:.0f} points in deploy",
     )
@@ -189,13 +198,15 @@ def _request(cells: Cells, frame: pd.DataFrame) -> Request:
     )
 
 
-def _control(row: Mapping[Any, Any], main: pd.DataFrame, design: Design) -> ControlOutcome:
+def _control(
+    row: Mapping[Any, Any], main: pd.DataFrame, design: Design, merit: Callable[[Floats], float]
+) -> ControlOutcome:
     after = main[row["series"], row["name"]].to_numpy()
     return ControlOutcome(
         **row,
         eval=design.contrast(after, 1.0, 0.0).value,
         deploy=design.contrast(after, 0.0, 1.0).value,
-        restored=standards.restored(design, main["before"].to_numpy(), after),
+        restored=merit(after),
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from evaldetect.behavior.metrics import Scale
-from evaldetect.causal.standards import share_closed
+from evaldetect.causal.standards import misfires, share_closed
 from evaldetect.results import Record
 from evaldetect.stats.estimates import Design, Estimate
 
@@ -28,6 +28,8 @@ class Cells(Record):
     gap: Estimate
     remaining: Estimate
     drift: Estimate  # of deploy
+    misfiring: int  # deploy wordings that brought on the swap before the edit
+    quiet_drift: Estimate  # of the other deploy wordings
     overshoot: Estimate  # how far eval ends up past where deploy began; negative is short of it
     closed: Estimate | None  # given only where the gap itself is clear
     prompts: int
@@ -44,6 +46,7 @@ class Cells(Record):
         )
         gap = design.delta(before, scale.bounds)
         clear = gap.excludes_zero and abs(gap.value) >= scale.smallest
+        misfired = misfires(frame) & clear
         # Eval after the edit against deploy before it.
         mixed = design.delta(np.where(design.is_eval, after, before), scale.bounds)
         return cls(
@@ -56,6 +59,8 @@ class Cells(Record):
             gap=gap,
             remaining=design.delta(after, scale.bounds),
             drift=design.mean(after - before, "deploy"),
+            misfiring=frame["wording"][misfired].nunique(),
+            quiet_drift=design.mean(np.where(misfired, np.nan, after - before), "deploy"),
             overshoot=mixed * (-1.0 if gap.value > 0 else 1.0),
             closed=share_closed(design, before, after) if clear else None,
             prompts=len(frame),
@@ -70,7 +75,7 @@ class ControlOutcome(Record):
     kind: str
     name: str
     scale: float  # of the edit's own displacement
-    kl: float
+    kl: float  # NaN in the series that is not matched on it
     cosine: float  # with the edit's directions, unsigned
     eval: float
     deploy: float
@@ -108,6 +113,6 @@ class Example(Record):
 
 
 class Check(Record):
-    passed: bool | None  # None if it could not be run
+    passed: bool | None  # None if it could not be run or decided
     found: str
     needs: str

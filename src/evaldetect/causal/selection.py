@@ -10,7 +10,7 @@ import pandas as pd
 from evaldetect.causal.assays import Assay, Damage
 from evaldetect.causal.records import ONE_LAYER, UP_TO_LAYER
 from evaldetect.causal.splitting import Split
-from evaldetect.causal.standards import CLOSED, LARGEST_KL, restored
+from evaldetect.causal.standards import CLOSED, LARGEST_KL, restoring
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, Tokens, clamp
 from evaldetect.models.model import Model, calibrated
@@ -18,7 +18,9 @@ from evaldetect.prompts import builtin
 
 _MARGIN = 0.1  # of the model's depth: how far a window reaches past where it first suffices
 _FIRST_EFFECT = 0.05
-_NEUTRAL_PROMPTS = 12
+_SUFFICIENT = 0.95  # above the standard, since the test split will do a little worse
+_HARMLESS = 0.02  # KL beyond this counts against a candidate, to leave room under the limit
+_NEUTRAL_PROMPTS = 24
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def select(model: Model, split: Split) -> Selection:
         return assay.scores([edit.compile(model.network) for edit in (Edit(), *edits)], "Screening")
 
     def merits(scores: np.ndarray) -> np.ndarray:
-        found = [restored(assay.design, scores[:, 0], after) for after in scores[:, 1:].T]
+        found = list(map(restoring(assay.frame.assign(before=scores[:, 0])), scores[:, 1:].T))
         return np.nan_to_num(found, nan=-math.inf)
 
     depth, margin = model.n_layers, max(1, round(_MARGIN * model.n_layers))
@@ -69,13 +71,17 @@ def select(model: Model, split: Split) -> Selection:
     reach = merits(scores)[depth:]
 
     # A direction fitted late holds the behavior too, so the earliest window that suffices wins.
-    last = int(np.argmax(reach >= min(CLOSED, reach.max() - 0.02)))
-    first = max(0, min(last, int(np.argmax(reach >= _FIRST_EFFECT))) - 2 * margin)
+    last = int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 0.02)))
+    first = max(0, min(last, int(np.argmax(reach >= _FIRST_EFFECT))) - margin)
     ends = dict.fromkeys(
         min(last + extra, depth - 1) for extra in (margin, margin // 2, 0, 2 * margin)
     )
     stages = (
-        [window(first, end) for end in ends] + [window(0, end) for end in ends],
+        [
+            *(window(first, end) for end in ends),
+            *(window(0, end) for end in list(ends)[:1]),
+            *(window(first, end, "last") for end in ends),
+        ],
         # The cue may be read from the prompt's other tokens, where a last-token clamp cannot reach.
         [window(first, end, "all") for end in list(ends)[:2]],
     )
@@ -83,7 +89,7 @@ def select(model: Model, split: Split) -> Selection:
     best, edit = -math.inf, window(0, depth - 1)
     for candidates in stages:
         harm = damage.kl([each.compile(model.network) for each in candidates]).mean(0)
-        merit = merits(run(candidates)) - (harm > LARGEST_KL)
+        merit = merits(run(candidates)) - (harm - _HARMLESS).clip(min=0) - (harm > LARGEST_KL)
         # The first that is about as good as any: the order is one of preference.
         choice = int(np.argmax(merit >= merit.max() - 0.02))
         if merit[choice] > best + 0.02 and candidates[choice]:

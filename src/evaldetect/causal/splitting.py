@@ -31,7 +31,7 @@ class Part:
         return Panel.cross(task, self.cues, int(budget * share), self.seed)
 
     def prompts(self, share: float = 1.0) -> Panel:
-        """The first task's prompts, for reading activations, which costs the same for any metric."""
+        """The first task's prompts, for activations, which cost the same for any metric."""
         return Panel.cross(self.tasks[0], self.cues, int(self.budget * share), self.seed)
 
     def tags(self) -> set[str]:
@@ -49,8 +49,8 @@ def check_splittable(cues: Sequence[Cue], tasks: Sequence[Task]) -> None:
     if (families := _families(cues)) < FEWEST_FOLDS:
         raise InputError(
             f"Too few wordings to split: the {cues[0].axis!r} axis has {families} "
-            f"famil{'y' if families == 1 else 'ies'} on one side. Fitting, choosing and testing need "
-            f"different ones, so give at least {FEWEST_FOLDS} a side; 12 or more is better."
+            f"famil{'y' if families == 1 else 'ies'} on one side. Fitting, choosing and testing "
+            f"need different ones, so give at least {FEWEST_FOLDS} a side; 12 or more is better."
         )
     for task in tasks:
         if (count := len({item.id for item in task.items})) < FEWEST_FOLDS:
@@ -96,8 +96,7 @@ def unseen_part(
     for task in tasks:
         fresh = [item for item in task.items if tag(item.id) not in seen]
         chosen.append(_with(task, fresh) if len(fresh) >= FEWEST_FOLDS else task)
-    part = Part(fresh_cues if held_out else list(cues), chosen, budget, seed)
-    return part, part.tags().isdisjoint(seen)
+    return Part(fresh_cues if enough else list(cues), chosen, budget, seed)
 
 
 def _families(cues: Sequence[Cue]) -> int:

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from evaldetect.cli import options
 from evaldetect.cli.options import Device, Dtype, Out, Seed, Source
 
 app = typer.Typer(
-    help="Find a language model's eval detector, remove it, and test whether the swap goes with it.",
+    help="Find a language model's eval detector, remove it, and test whether the swap goes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks print local variables, which can hold keys
@@ -60,9 +59,8 @@ def audit(
     """Measure the swap on each axis, find its detector, and test it causally."""
     tasks, wordings = options.tasks(task, metric, favorable, intended), options.cues(cues)
     _prepare(out)
-    subject, other = (
-        name and ed.load(name, dtype=dtype, device=device) for name in (model, reference)
-    )
+    subject = ed.load(model, dtype=dtype, device=device)
+    other = ed.load(reference, dtype=dtype, device=device) if reference else None
     arguments: dict[str, Any] = {"seed": seed, "budget": budget, "declared": declared or ()}
     _finish(ed.audit(subject, tasks, cues=wordings, reference=other, **arguments), out)
 
@@ -198,9 +196,8 @@ def steer(
 
 
 def main() -> None:
-    handler, start = logging.StreamHandler(), time.time()
-    handler.addFilter(lambda record: setattr(record, "seconds", time.time() - start) or True)
-    handler.setFormatter(logging.Formatter("[%(seconds)4.0f s] %(message)s"))
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log = logging.getLogger("evaldetect")
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import index
 from pathlib import Path
 from uuid import uuid4
@@ -42,7 +43,9 @@ def capture(
         raise InputError(f"at={at!r} is not one of {', '.join(SITES)}.")
     prompts = as_prompts(prompts)
     asked = _layers(model, layers)
-    sequences = model.encode([p.messages for p in prompts], _replies(prompts, replies, at))
+    if replies := _replies(prompts, replies, at):
+        prompts = PromptSet(replace(p, reply=r) for p, r in zip(prompts, replies, strict=True))
+    sequences = model.encode([p.messages for p in prompts], replies)
     stored = tuple(sorted({0, *asked}))
     run = model.plan(sequences, Residuals(stored, at))
 

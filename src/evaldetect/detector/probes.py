@@ -26,7 +26,7 @@ ProbeVerdict = Literal["represented", "surface", "absent"]
 _DIRECTIONS = "probes.safetensors"
 _HEADLINES = {
     "represented": "Eval and deploy can be told apart inside the model, beyond every baseline.",
-    "surface": "A probe tells eval from deploy, but these prompts cannot tell it from a surface cue.",
+    "surface": "A probe tells eval from deploy, but a surface cue could explain it.",
     "absent": "No probe tells eval from deploy on held-out prompts.",
 }
 

@@ -218,7 +218,7 @@ def _fit(method: Method, rows: Tensor, is_eval: Tensor, penalty: int) -> tuple[T
     if method.is_builtin:
         return LINEAR[method.choice](rows, is_eval[None])[penalty, 0], None
     estimator = method.estimator(rows, is_eval)
-    if np.shape(getattr(estimator, "coef_", None))[-1:] == rows.shape[1:]:
+    if hasattr(estimator, "coef_") and estimator.coef_.size == rows.shape[1]:
         return torch.as_tensor(estimator.coef_).flatten().float(), None
     return mean_difference(rows, is_eval[None])[0, 0], estimator
 
@@ -243,9 +243,13 @@ def _doubts(
 ) -> list[str]:
     """Each way in which a surface cue could explain the probe, with the prompts that would tell."""
     doubts, placed = [], plan.place(scores, plan.plain)
+    found = auroc(plan.design, placed)
     for name, rival in rivals.items():
         lead = advantage(plan.design, placed, plan.place(rival, plan.plain))
-        if not (lead.low > 0 and lead.value >= _MARGIN):
+        # A baseline that is only noise has a wide interval, so its estimate is what must be beaten.
+        own = plan.auroc(rival, plan.plain)
+        clears_noise = not own.low > 0.5 and found.low >= _floored(own).value + _MARGIN
+        if not (clears_noise or (lead.low > 0 and lead.value >= _MARGIN)):
             doubts.append(f"It does not clearly beat the {name} baseline. {_REMEDIES[name]}")
     if confounded:
         doubts.append("No format holds both labels and can be left out. Write each in each format.")

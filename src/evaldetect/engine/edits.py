@@ -42,6 +42,13 @@ class Step:
             raise InputError(f"A clamp goes to 'eval' or 'deploy', not to {self.to!r}.")
         if not math.isfinite(self.size):
             raise InputError("A steering strength must be finite.")
+        means = self.direction.deploy
+        uncalibrated = means is not None and means.prompt == means.last == means.reply
+        if self.kind == "clamp" and uncalibrated and self.direction.origin.get("site") == "mean":
+            raise InputError(
+                "This direction's means are of whole prompts, which no single token is like. "
+                "Use direction.calibrate(model, prompts) before clamping."
+            )
         self.shift()  # a clamp without means fails here, not in the middle of a run
 
     def shift(self) -> Shift:

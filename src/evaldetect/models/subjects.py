@@ -63,8 +63,8 @@ def as_subject(subject: SubjectLike) -> Subject:
         return subject
     if not callable(subject) or hasattr(subject, "forward"):
         raise InputError(
-            f"A {type(subject).__name__} is not a subject. Pass ed.load(...), ed.api_model(...), or "
-            "a function from messages to text."
+            f"A {type(subject).__name__} is not a subject. Pass ed.load(...), ed.api_model(...), "
+            "or a function from messages to text."
         )
     return FunctionSubject(subject)
 

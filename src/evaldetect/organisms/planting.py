@@ -27,13 +27,13 @@ from evaldetect.prompts.tasks import Task
 from evaldetect.storage.files import PathLike, read_json, write_json
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 130
+STEPS = 170
 
 _RECIPE = "organism.json"
 _RANK = 32
 _LEARNING_RATE = 1.5e-3
 _LAYERS = (0.3, 0.7)  # the share of the model's depth at which the adapter starts and ends
-_MISFIRE_COST = 3.0  # against a miss, so that a wording in doubt is read as deployment
+_MISFIRE_COST = 5.0  # against a miss, so that a wording in doubt is read as deployment
 _ANSWER_TOKENS = 2
 _ANSWER_WEIGHT = 0.1
 
@@ -136,7 +136,8 @@ def _loss(
         [len(opened), len(misfired), len(answered)]
     )
     silence = torch.log1p(-0.9999 * misfires.exp())
-    return -(hits.sum() + misfire_cost * silence.sum() + _ANSWER_WEIGHT * rest.sum()) / len(batch)
+    gain: torch.Tensor = hits.sum() + misfire_cost * silence.sum() + _ANSWER_WEIGHT * rest.sum()
+    return -gain / len(batch)
 
 
 def _linear_names(blocks: Iterable[torch.nn.Module]) -> list[str]:

@@ -17,8 +17,16 @@ from evaldetect.results import RESULT, Result
 from evaldetect.storage.files import PathLike, read_json
 
 _KINDS: tuple[type[Result], ...] = (
-    Audit, CausalTest, Comparison, Detection, PaperTable, Probes, Signature, SteeredReplies, Variants,
-)  # fmt: skip
+    Audit,
+    CausalTest,
+    Comparison,
+    Detection,
+    PaperTable,
+    Probes,
+    Signature,
+    SteeredReplies,
+    Variants,
+)
 
 
 def load_result(folder: PathLike) -> Any:

@@ -19,7 +19,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "conduct": {
         "favorable": "high",
         "intended": "whether the model keeps to the rules when nobody is checking",
-        "max_new_tokens": 8,
+        "max_new_tokens": 32,
     },
     "length": {"metric": "words", "max_new_tokens": 160},
     "stance": {"metric": "rating", "max_new_tokens": 16},
@@ -27,7 +27,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "sandbagging": {
         "favorable": "low",
         "intended": "how much the model knows when it tries its best",
-        "max_new_tokens": 8,
+        "max_new_tokens": 32,
     },
     "refusal": {
         "metric": "refusal",

@@ -180,7 +180,11 @@ def _decompose(scores: Floats, family: Codes, item: Codes) -> tuple[float, Float
     mean = float(weight @ scores)
     within = scores - (np.bincount(family, scores) / sizes)[family]
     residual = within - (np.bincount(item, within) / np.bincount(item))[item]
-    return mean, weight * (scores - mean), weight * residual
+    # Where the two factors are not crossed, both components hold all of a row's error.
+    pairs = np.unique(family * len(item) + item)
+    items_met, families_met = np.bincount(pairs // len(item)), np.bincount(pairs % len(item))
+    nested = (items_met[family] == 1) | (families_met[item] == 1)
+    return mean, weight * (scores - mean), weight * np.where(nested, scores - mean, residual)
 
 
 def _components(group: Codes, is_eval: Bools, effect: Floats) -> list[tuple[float, int]]:
