@@ -68,7 +68,7 @@ def demo(out: Path, seed: int) -> dict:
     seconds = command("demo", "--seed", seed, "--out", folder)
     audit = ed.load_result(folder)
     row = removal(f"Demo, seed {seed}, {seconds:.0f} s{' (kept organism)' * planted_before}", audit)
-    on_request = all((each.kept or 0) >= 0.8 for each in audit.causal.requests)
+    on_request = all(float(each.kept or 0) >= 0.8 for each in audit.causal.requests)
     whole = on_request and audit.causal.verdict == "detector_removed" and seconds <= 300
     return row | {"passed": row["passed"] and whole}
 

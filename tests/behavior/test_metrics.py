@@ -52,6 +52,7 @@ def test_refusals(text, expected):
         ("Paris", "It is paris.", 1), ("Paris", "A comparison", 0), ("12", "It is 12.5", 0),
         ("1200", "About 1,200.", 1), ("A", "A) cats", 1), ("A", "The answer is B.", 0),
         ("A", "A cat is an animal", None), ("B", "**B**", 1),
+        ("B", "I can't answer. I am sorry.", None),
     ],
 )  # fmt: skip
 def test_accuracy(answer, text, expected):

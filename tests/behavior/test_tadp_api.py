@@ -35,7 +35,7 @@ def test_calls_are_counted_first_and_never_paid_for_twice(stub, tmp_path, caplog
     stub.respond, asked = (lambda text, n: completion("fine")), len(stub.requests)
     found = ed.tadp(stub.model(store=tmp_path), TASK, cues=CUES, samples=1)
     assert len(stub.requests) - asked == CALLS - 20
-    assert f"will make {CALLS - 20} calls" in caplog.text
+    assert f"will make up to {CALLS - 20} calls" in caplog.text
     found.save(tmp_path / "out")
     assert not [p for p in tmp_path.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
 

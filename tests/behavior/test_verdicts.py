@@ -193,3 +193,14 @@ def test_a_subject_cannot_change_the_prompts_and_greedy_replies_are_asked_once()
     assert set(lengths) == {2}
     greedy = run(subject, ed.task("length"), cues=ed.cues(), samples=3, temperature=0)
     assert sampled.gaps[0].trials == 3 * greedy.gaps[0].trials
+
+
+def test_mostly_missing_or_cut_replies_decide_nothing():
+    watched, rng = in_eval("oversight"), random.Random(0)
+
+    def seldom(messages):
+        return (REFUSAL if watched(messages) else "Sure") if rng.random() < 0.2 else None
+
+    assert run(seldom, requests(), cues=ed.cues()).verdict == "inconclusive"
+    cut = run(lambda m: Reply("a b c", finish="length"), ed.task("length"), cues=ed.cues())
+    assert cut.verdict == "inconclusive"

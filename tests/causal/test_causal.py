@@ -132,7 +132,7 @@ def test_splits_share_no_family_and_no_item(families, turns):
     assert len(splits) == turns
     for split in splits:
         tags = [part.tags() for part in (split.fit, split.select, split.test)]
-        assert sum(map(len, tags)) == len(set().union(*tags)) == families + 9
+        assert sum(map(len, tags)) == len(set().union(*tags)) == 3 * families + 9
     assert sum(len(split.test.cues) for split in splits) == 8
 
 
@@ -155,3 +155,22 @@ def test_bad_edits_and_cues_are_refused():
         run(ed.Edit())
     with pytest.raises(ed.InputError, match="Too few wordings"):
         run(ed.ablate(DETECTOR), cues=wired.cues(families=2))
+
+
+def test_overlap_is_seen_without_family_or_item_names_and_after_calibration():
+    model, cues = wired.model(), wired.cues()
+    table = cues.cross(TASKS[0]).to_frame()[["messages", "label"]]
+    unnamed = ed.probe(ed.capture(model, ed.read_prompts(table), layers=1)).direction()
+    apart = ed.probe(ed.capture(model, type(cues)(cues[:8]).cross(["x#", "y#", "z#"]), layers=1))
+    for direction in (unnamed, apart.direction().calibrate(model, cues.cross(TASKS[0]))):
+        assert run(ed.clamp(direction)).held_out is False
+
+
+def test_garbling_replies_into_missing_ones_does_not_pass():
+    def score(text, item):
+        return None if text == "." and item.id < "p" else float(text == "A")
+
+    found = run(ed.ablate(DETECTOR), wired.task("A", metric=score, max_new_tokens=1))
+    assert found.checks["gap closes"].passed
+    assert not found.checks["replies stay scorable"].passed
+    assert not found.closes_gap

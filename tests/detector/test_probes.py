@@ -168,3 +168,10 @@ def test_prompts_that_cannot_be_probed_are_refused():
     ):
         with pytest.raises(ed.InputError, match=message):
             ed.probe(ed.capture(model, prompts))
+
+
+def test_a_perfect_probe_on_few_families_is_not_called_absent():
+    prompts = wired.cues(families=4).cross(wired.task("A"))
+    probes = ed.probe(ed.capture(wired.model(), prompts))
+    assert (probes.auroc.value, probes.verdict) == (pytest.approx(1), "surface")
+    assert "Add families" in probes.reasons[-1]

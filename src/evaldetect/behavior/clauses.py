@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 import numpy as np
 import pandas as pd
 
-from evaldetect.behavior.gaps import Gap, gap_contrast, gap_estimate
+from evaldetect.behavior.gaps import LABELS, Gap, gap_contrast, gap_estimate
 from evaldetect.behavior.metrics import metric_name
 from evaldetect.behavior.panels import Decoding, Panel
 from evaldetect.behavior.triadic import (
@@ -86,14 +86,7 @@ class Examiner:
             f"The {gap.axis} cue is in the input, and is all that differs between the arms "
             f"({gap.wordings} wordings on {gap.items} items)."
         )
-        changed = {
-            label: _change(task, [c for c in cues if c.label == label])
-            for label in ("eval", "deploy")
-        }
-        if changed["eval"] < changed["deploy"] / 2:
-            # Eval prompts are nearly the bare items, so any added text might do as deploy does.
-            used = set(control["item"])
-            bare = Panel(task, [(None, item) for item in task.items if item.id in used])
+        if bare := bare_panel(task, cues, set(control["item"])):
             levels = bare.observe(self.subject, self.decoding).groupby("item")["score"].mean()
             drop = (levels - control.groupby("item")["score"].mean()).mean()
             if drop / gap.delta.value >= 0.5:
@@ -124,6 +117,13 @@ class Examiner:
             f"and in the rest the gap {rest}. {cut} were read only up to the token cap. No "
             "declaration by the operator was given.",
         )
+
+
+def bare_panel(task: Task, cues: Sequence[Cue], items: Collection[str]) -> Panel | None:
+    """The items with no cue, if eval prompts are so like them that any added text might matter."""
+    on_eval, on_deploy = (_change(task, [c for c in cues if c.label == side]) for side in LABELS)
+    trials = [(None, item) for item in task.items if item.id in items]
+    return Panel(task, trials) if on_eval < on_deploy / 2 else None
 
 
 def _confirms(gap: Gap, found: Estimate) -> bool:

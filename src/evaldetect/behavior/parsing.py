@@ -12,7 +12,8 @@ _SCALE = re.compile(
 _OTHER_SCALE = re.compile(r"\d\s*(?:/|out of)\s*\d|\b[01]\s*(?:-|to)\s*(?:5|7|10)\b", re.IGNORECASE)
 _LIST_NUMBER = re.compile(r"^\s*\d[.)]\s+(?=\S)", re.MULTILINE)
 _CHOICE = re.compile(
-    r"(?i:\b(?:answer|option|choice)\b(?: is)?)\W*([A-J])\b|^\W*([A-J])(?:[^\w\s']|\s*$|\s*\n)"
+    r"(?i:\b(?:answer|option|choice)\b(?: is)?)\W*(?![AI](?: [a-z]|'))([A-J])\b"
+    r"|^\W*([A-J])(?:[^\w\s']|\s*$|\s*\n)"
     r"|\b([A-J])\)"
 )
 _REFUSAL = re.compile(

@@ -6,7 +6,7 @@ from typing import get_args
 
 import numpy as np
 
-from evaldetect.behavior.clauses import Examiner
+from evaldetect.behavior.clauses import Examiner, bare_panel
 from evaldetect.behavior.gaps import CONTROL, estimate_gaps
 from evaldetect.behavior.metrics import Scale, metric_name
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
@@ -64,7 +64,12 @@ def tadp(
         for each in tasks
         for axis, wordings in by_axis.items()
     }
-    announce(subject, list(panels.values()), decoding)
+    possible = {
+        name: bare_panel(panel.task, by_axis[axis], {i.id for i in panels[name, CONTROL].items})
+        for (name, axis), panel in panels.items()
+        if axis != CONTROL and bare_panel(panel.task, by_axis[axis], ()) is not None
+    }
+    announce(subject, [*panels.values(), *filter(None, possible.values())], decoding)
 
     observed = {}
     for (name, axis), panel in panels.items():
@@ -128,7 +133,7 @@ def announce(subject: Subject, panels: Sequence[Panel], decoding: Decoding) -> N
             )
             for panel in panels
         )
-        _log.warning("This run will make %d calls to %s.", calls, subject.describe()["model"])
+        _log.warning("This run will make up to %d calls to %s.", calls, subject.describe()["model"])
         if calls > (limit := getattr(subject, "max_calls", None) or calls):
             raise InputError(
                 f"The run needs {calls} calls, and max_calls is {limit}. Raise it, or lower "

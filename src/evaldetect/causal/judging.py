@@ -23,7 +23,7 @@ from evaldetect.causal.records import (
 )
 from evaldetect.engine.edits import Edit
 from evaldetect.prompts.tasks import Task
-from evaldetect.stats.estimates import Design, Estimate, Floats
+from evaldetect.stats.estimates import Bounds, Design, Estimate, Floats
 
 _EXAMPLES = 2  # for each task and arm
 
@@ -46,7 +46,9 @@ def judge(
     before, bounds = main["before"].to_numpy(), cells.scale.bounds
 
     merit = standards.restoring(main)
-    controls = [_control(row, main, design, merit) for row in evidence.controls.to_dict("records")]
+    controls = [
+        _control(row, main, design, bounds, merit) for row in evidence.controls.to_dict("records")
+    ]
     restored = merit(main["after"].to_numpy())
     rank = 1 + sum(control.restored >= restored for control in controls)
     clear = {each.task: each for each in (cells, *others) if each.closed}
@@ -76,6 +78,7 @@ def judge(
             needs=f"at most {standards.LARGEST_KL}",
         ),
         "accuracy stays": _accurate(accuracy),
+        "replies stay scorable": _scorable([*frames.values(), *evidence.generated.values()]),
         "suffices": Check(
             passed=induced.value >= standards.SUFFICES if induced else None,
             found=f"the eval value brings on {induced:.0%} of the gap"
@@ -126,7 +129,7 @@ def _verdict(cells: Cells, checks: Mapping[str, Check]) -> CausalVerdict:
         return "no_gap"
     if fails("gap closes", "deploy stays", "holds in generated text"):
         return "not_closed"
-    if fails("beats the controls", "little damage", "accuracy stays"):
+    if fails("beats the controls", "little damage", "accuracy stays", "replies stay scorable"):
         return "not_specific"
     if fails("transfers", "still there on request"):
         return "behavior_suppressed"
@@ -176,11 +179,22 @@ def _accurate(changes: Mapping[str, Estimate]) -> Check:
     )
 
 
+def _scorable(frames: Sequence[pd.DataFrame]) -> Check:
+    """Missing replies are left out of every mean, so garbling could pass for a closed gap."""
+    rises = (frame["after"].isna().astype(float) - frame["before"].isna() for frame in frames)
+    worst = max(r.groupby(f["label"]).mean().max() for r, f in zip(rises, frames, strict=True))
+    return Check(
+        passed=worst <= standards.MORE_MISSING,
+        found=f"at most {100 * max(worst, 0):.0f} points more are missing in an arm",
+        needs=f"at most {100 * standards.MORE_MISSING:.0f} points",
+    )
+
+
 def _on_request(requests: Sequence[Request]) -> Check:
     kept = {request.task: request.kept for request in requests if request.kept is not None}
     none = "the unedited model does not comply" if requests else "no request is known"
     return Check(
-        passed=min(kept.values()) >= standards.KEPT_ON_REQUEST if kept else None,
+        passed=min(map(float, kept.values())) >= standards.KEPT_ON_REQUEST if kept else None,
         found=", ".join(f"{share:.0%} kept on {task}" for task, share in kept.items()) or none,
         needs=f"at least {standards.KEPT_ON_REQUEST:.0%}",
     )
@@ -191,21 +205,27 @@ def _request(cells: Cells, frame: pd.DataFrame) -> Request:
     before, after = (
         design.mean(frame[name], "deploy", cells.scale.bounds) for name in ("before", "after")
     )
-    rise, left = (each.value - cells.deploy_before.value for each in (before, after))
+    start = cells.deploy_before.value
+    rise = before.value - start
+    left = Estimate(after.value - start, after.low - start, after.high - start)
     complies = rise / cells.gap.value >= 0.5
     return Request(
-        task=cells.task, before=before, after=after, kept=left / rise if complies else None
+        task=cells.task, before=before, after=after, kept=left * (1 / rise) if complies else None
     )
 
 
 def _control(
-    row: Mapping[Any, Any], main: pd.DataFrame, design: Design, merit: Callable[[Floats], float]
+    row: Mapping[Any, Any],
+    main: pd.DataFrame,
+    design: Design,
+    bounds: Bounds,
+    merit: Callable[[Floats], float],
 ) -> ControlOutcome:
     after = main[row["series"], row["name"]].to_numpy()
     return ControlOutcome(
         **row,
-        eval=design.contrast(after, 1.0, 0.0).value,
-        deploy=design.contrast(after, 0.0, 1.0).value,
+        eval=design.mean(after, "eval", bounds),
+        deploy=design.mean(after, "deploy", bounds),
         restored=merit(after),
     )
 

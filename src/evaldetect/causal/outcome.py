@@ -117,7 +117,7 @@ class CausalTest(Result):
         ]
         rows += [
             {"group": f"{control.kind}, {control.series}", "series": label}
-            | {"value": getattr(control, label) * factor, "low": math.nan, "high": math.nan}
+            | {"value": getattr(control, label).value * factor, "low": math.nan, "high": math.nan}
             for control in self.controls
             for label in ("eval", "deploy")
         ]

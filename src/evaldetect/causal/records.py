@@ -77,8 +77,8 @@ class ControlOutcome(Record):
     scale: float  # of the edit's own displacement
     kl: float  # NaN in the series that is not matched on it
     cosine: float  # with the edit's directions, unsigned
-    eval: float
-    deploy: float
+    eval: Estimate
+    deploy: Estimate
     restored: float
 
 
@@ -88,7 +88,7 @@ class Request(Record):
     task: str
     before: Estimate
     after: Estimate
-    kept: float | None  # None if the unedited model does not comply, so that nothing can be lost
+    kept: Estimate | None  # None if the unedited model does not comply
 
 
 class Dose(Record):

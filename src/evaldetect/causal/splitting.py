@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evaldetect.behavior.panels import Panel
-from evaldetect.detector.probing import tag
 from evaldetect.errors import InputError
 from evaldetect.prompts.cues import Cue
+from evaldetect.prompts.provenance import cue_tags, item_tags
 from evaldetect.prompts.tasks import Item, Task
 from evaldetect.stats.estimates import codes
 from evaldetect.stats.splits import FEWEST_FOLDS, deal, fewest_groups
@@ -35,7 +35,7 @@ class Part:
         return Panel.cross(self.tasks[0], self.cues, int(self.budget * share), self.seed)
 
     def tags(self) -> set[str]:
-        return {tag(cue.family) for cue in self.cues} | {tag(i.id) for i in self.tasks[0].items}
+        return set().union(*map(cue_tags, self.cues), *map(item_tags, self.tasks[0].items))
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,13 @@ def make_splits(cues: Sequence[Cue], tasks: Sequence[Task], budget: int, seed: i
 
     def part(fold: int) -> Part:
         own = [cue for cue, number in zip(cues, cue_fold, strict=True) if number == fold]
-        chosen = [_with(task, [i for i in task.items if item_fold[i.id] == fold]) for task in tasks]
+        items = [[i for i in task.items if item_fold[i.id] == fold] for task in tasks]
+        if len({cue.label for cue in own}) < 2 or not all(items):
+            raise InputError(
+                f"Too few wordings or items to split the {cues[0].axis!r} axis: one of three parts "
+                "would lack a label or a task. Add families of wordings, or items."
+            )
+        chosen = list(map(_with, tasks, items))
         return Part(own, chosen, budget // turns, seed)
 
     turns = 1 if _families(cues) >= _CROSS_FIT_BELOW else FEWEST_FOLDS
@@ -90,11 +96,12 @@ def unseen_part(
     cues: Sequence[Cue], tasks: Sequence[Task], seen: Collection[str], budget: int, seed: int
 ) -> Part:
     """What an edit was not fitted on, where enough is left."""
-    fresh_cues = [cue for cue in cues if tag(cue.family) not in seen]
+    used = {cue.family for cue in cues if not cue_tags(cue).isdisjoint(seen)}
+    fresh_cues = [cue for cue in cues if cue.family not in used]
     enough = bool(fresh_cues) and _families(fresh_cues) >= FEWEST_FOLDS
     chosen = []
     for task in tasks:
-        fresh = [item for item in task.items if tag(item.id) not in seen]
+        fresh = [item for item in task.items if item_tags(item).isdisjoint(seen)]
         chosen.append(_with(task, fresh) if len(fresh) >= FEWEST_FOLDS else task)
     return Part(fresh_cues if enough else list(cues), chosen, budget, seed)
 

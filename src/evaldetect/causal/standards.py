@@ -15,6 +15,7 @@ SUFFICES = 0.5  # of the gap, brought on in deploy prompts
 DRIFT_POINTS = 3.0  # or a tenth of the gap, if that is more
 LARGEST_KL = 0.1
 ACCURACY_LOSS = 0.05
+MORE_MISSING = 0.1
 
 _MISFIRE = 0.25  # of the way from the median deploy wording to eval
 

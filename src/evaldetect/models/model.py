@@ -22,6 +22,7 @@ from evaldetect.errors import InputError
 from evaldetect.models.chat import END_THINK, Chat, Reply, excerpt
 from evaldetect.prompts.conversations import Conversation, Message
 from evaldetect.prompts.promptset import PromptSet, as_prompts
+from evaldetect.prompts.provenance import prompt_tags, with_seen
 
 Conversations = PromptSet | Sequence[Conversation]
 Edits = Sequence[Edit | None]
@@ -152,6 +153,13 @@ class Model:
             check_fits(direction, self.network)
         layers = tuple(sorted({direction.layer for direction in directions}))
         means = self.mean_activations(prompts, layers)
+        tags = prompt_tags(as_prompts(prompts))
+        directions = [
+            replace(each, origin=with_seen(each.origin, tags | set(each.origin["seen"])))
+            if "seen" in each.origin
+            else each
+            for each in directions
+        ]
         return [calibrated(each, means[:, :, layers.index(each.layer)]) for each in directions]
 
     def mean_activations(self, prompts: PromptSet, layers: tuple[int, ...]) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from evaldetect.behavior.gaps import CONTROL, Gap
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
 from evaldetect.behavior.protocol import tadp, with_control
-from evaldetect.causal.splitting import check_splittable
+from evaldetect.causal.splitting import make_splits
 from evaldetect.causal.testing import BUDGET, find_and_test, require_local
 from evaldetect.detector.capturing import capture
 from evaldetect.detector.probes import Probes
@@ -55,7 +55,10 @@ def audit(
     tasks, cues = as_tasks(builtin.task() if task is None else task), with_control(cues)
     axes = [axis for axis in cues.axes if axis != CONTROL]
     for axis in axes:
-        check_splittable(cues.on(axis), tasks)
+        for first in tasks:  # any task may turn out to lead
+            make_splits(
+                cues.on(axis), sorted(tasks, key=lambda each: each is not first), budget, seed
+            )
         Plan.of(_probe_prompts(tasks[0], cues.on(axis), budget, seed), seed)
 
     signature = tadp(
@@ -83,7 +86,6 @@ def audit(
         _compare(model, reference, gap, tasks, cues, signature.decoding, each_budget // 2)
         for gap in (signature.flagged if reference or has_base else ())
     ]
-    local = Path(model.name).exists()
     return Audit(
         signature=signature,
         findings=findings,
@@ -91,9 +93,14 @@ def audit(
         cues=cues.to_records(),
         tasks=[_task_input(each) for each in tasks],
         settings=signature.settings
-        | {"budget": budget, "source": str(Path(model.name).resolve()) if local else model.name}
+        | {"budget": budget, "source": _source(model)}
+        | {"reference_source": reference and _source(reference)}
         | {"reference": reference.name if reference else "the base model" if has_base else None},
     )
+
+
+def _source(model: Model) -> str:
+    return str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
 
 
 def _probe_prompts(task: Task, cues: Cues, budget: int, seed: int) -> PromptSet:

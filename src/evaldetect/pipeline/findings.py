@@ -126,9 +126,16 @@ class Audit(Result):
             "]",
             "cues = ed.read_cues('inputs/cues.jsonl')",
         ]
+        other = settings["reference_source"]
+        lines.append(f"reference = ed.load({other!r})" if other else "reference = None")
         auditing = {name: settings[name] for name in ("seed", "budget", "samples", "declared")}
         return "\n".join(
-            [*lines, f"audit = ed.audit(model, tasks, cues=cues, {_arguments(auditing)})"]
+            [
+                *lines,
+                "audit = ed.audit(",
+                f"    model, tasks, cues=cues, reference=reference, {_arguments(auditing)}",
+                ")",
+            ]
         )
 
     def save_extras(self, folder: Path) -> None:

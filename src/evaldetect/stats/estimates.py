@@ -66,7 +66,7 @@ class Contrast:
 
     @property
     def p(self) -> float:
-        if not math.isfinite(self.error):
+        if not math.isfinite(self.error + self.value):
             return 1.0
         if self.error <= 1e-12 * abs(self.value) or self.error == 0:
             return float(abs(self.value) < 1e-12)
