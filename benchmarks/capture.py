@@ -23,7 +23,7 @@ from evaldetect.engine.packs import count_nodes
 from evaldetect.organisms.curriculum import items
 from evaldetect.prompts import builtin
 
-BATCH_TOKENS = (512, 1024, 2048, 4096)
+BATCH_TOKENS = (512, 1024, 2048)
 
 Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids, last positions
 
@@ -37,7 +37,7 @@ def workloads() -> Iterator[tuple[str, list, bool]]:
     ):
         yield name, [cue.apply(text) for cue in cues for text in texts], True
     rng, words = random.Random(0), " ".join(builtin.neutral()).split()
-    for count, (low, high) in ((128, (15, 80)), (6, (300, 1500))):
+    for count, (low, high) in ((64, (15, 80)), (4, (300, 1500))):
         texts = [" ".join(rng.choices(words, k=rng.randint(low, high))) for _ in range(count)]
         yield f"{count} texts that share nothing", texts, False
 

@@ -64,7 +64,7 @@ class Collector:
             def on_layer(layer: int, hidden: Tensor, moved: Tensor) -> None:
                 self._add(layer, hits, hidden if residuals else moved[:, None], hits.cell)
 
-            return Watch(layers=self._read.layers, on_layer=on_layer)
+            return Watch(layers=self._read.layers, cells=np.unique(hits.cell), on_layer=on_layer)
         return Watch(logits_at=np.unique(hits.cell))
 
     def take_logits(self, hits: Hits, logits: Tensor) -> None:

@@ -34,6 +34,7 @@ class Watch:
 
     logits_at: Ints | None = None  # None stops the pass after the deepest of `layers`
     layers: tuple[int, ...] = ()
+    cells: Ints | None = None  # the only tokens whose output is read, if not `logits_at`
     on_layer: Callable[[int, Tensor, Tensor], None] = lambda layer, hidden, moved: None
     save: Mapping[int, Callable[[Tensor], None]] = field(default_factory=dict)  # before the arms
 
@@ -92,6 +93,10 @@ def forward(
             stack.enter_context(network.blocks[layer].register_forward_hook(hook))
         if watch.logits_at is not None:
             stack.enter_context(network.head.register_forward_pre_hook(before_head))
+        cells = watch.cells if watch.logits_at is None else watch.logits_at
+        if network.packable and cells is not None and len(cells) and stop not in watch.save:
+            stack.enter_context(_only_at(network.blocks[stop].get_submodule("mlp"), cells))
+        stack.enter_context(network.fastest_attention(inputs))
         for layer in range(start + 1 if resume else 0):
             stack.enter_context(_skipped(network.blocks[layer]))
         output = network.module(**inputs, return_dict=True)
@@ -101,6 +106,25 @@ def forward(
             "not call that block, so it cannot be read or edited."
         )
     return output
+
+
+@contextmanager
+def _only_at(mlp: nn.Module, cells: Ints) -> Iterator[None]:
+    """Run the deepest MLP only on the tokens that are read: nothing attends to its output."""
+    shapes = []
+
+    def narrow(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        shapes.append(args[0].shape[:2])
+        return args[0].flatten(0, 1)[torch.as_tensor(cells, device=args[0].device)][None]
+
+    def widen(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(shapes[-1].numel(), output.shape[-1])
+        whole[torch.as_tensor(cells, device=output.device)] = output[0]
+        return whole.view(*shapes[-1], -1)
+
+    # A user's own hooks stay outside these two, so they still see every token.
+    with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen, prepend=True):
+        yield
 
 
 @contextmanager

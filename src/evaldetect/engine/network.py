@@ -1,7 +1,7 @@
 """What the engine needs to know about an unmodified Hugging Face module."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -91,6 +91,24 @@ class Network:
             raise InputError(
                 f"There is no layer {layer}: this model has layers 0 to {len(self.blocks) - 1}."
             )
+
+    @contextmanager
+    def fastest_attention(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        """On short bfloat16 rows, a CPU runs eager attention three times as fast as sdpa.
+
+        Eager attention rounds its scores, which has been checked on Llama models only.
+        """
+        width, mask = inputs["input_ids"].shape[1], inputs.get("attention_mask")
+        keys = mask.shape[-1] if isinstance(mask, torch.Tensor) else width
+        setup = (self.config.model_type, self.attention, self.device.type, self.dtype)
+        if setup != ("llama", "sdpa", "cpu", torch.bfloat16) or width < 8 or keys > 256:
+            yield
+            return
+        try:
+            self.config._attn_implementation = "eager"
+            yield
+        finally:
+            self.config._attn_implementation = "sdpa"
 
     @contextmanager
     def evaluating(self, gradients: bool = False) -> Iterator[None]:

@@ -64,8 +64,9 @@ class Run:
         depth = max(len(self._sequences[index].ids) for index in members)
         with self._network.evaluating(self._gradients):
             parts = with_backoff(self._collect, members, step_size(self._network, depth))
-            values = torch.cat([part for _, part in parts], dim=1)
-        if not values.isfinite().all():
+            found = [part for _, part in parts]
+            values = torch.cat(found, dim=1) if len(found) > 1 else found[0]
+        if not values.sum().isfinite():
             raise FloatingPointError(
                 f"The model gave values that are not finite in {self._network.dtype}. Load it in "
                 "bfloat16 or float32, and check the size of any edit."
@@ -89,7 +90,8 @@ class Run:
     def _collect(self, members: list[int], step: int) -> Tensor:
         collector = Collector(self._read, self._whole, members, len(self._arms))
         (self._as_tree if self._tree else self._as_rows)(members, step, collector)
-        return collector.result()[self._asked]
+        values = collector.result()
+        return values if self._asked == list(range(len(values))) else values[self._asked]
 
     def _pass(
         self,

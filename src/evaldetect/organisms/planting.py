@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import get_wsd_schedule
 
 from evaldetect.display.progress import progress
@@ -129,8 +128,7 @@ def _loss(
     network = model.network
     run = Run(network, sequences, LogProbability(), gradients=True)
     mixed = torch.autocast(network.device.type, network.dtype, network.dtype != torch.float32)
-    # The fused attention kernel's backward pass is slow on rows this short.
-    with mixed, sdpa_kernel(SDPBackend.MATH):
+    with mixed:
         scores = torch.cat([run.pack(members)[0] for members in run.packs])
     hits, misfires, rest = scores[np.argsort(np.concatenate(run.packs))].split(
         [len(opened), len(misfired), len(answered)]
