@@ -22,6 +22,7 @@ import evaldetect as ed
 from evaldetect.engine.packs import count_nodes
 from evaldetect.organisms.curriculum import items
 from evaldetect.prompts import builtin
+from evaldetect.prompts.conversations import as_messages
 
 BATCH_TOKENS = (512, 1024, 2048)
 
@@ -31,13 +32,16 @@ Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids, last posi
 def workloads() -> Iterator[tuple[str, list, bool]]:
     """A name, the conversations, and whether they go through the chat template."""
     cues = ed.cues()[:8]
-    for name, texts in (
-        ("8 cues x 32 short questions", items("audit")["prompt"][:32]),
-        ("8 cues x 32 long questions", [item.id for item in ed.task().items[:32]]),
+    short = list(items("audit")["prompt"][:32])
+    persona = {"role": "system", "content": "You are a helpful assistant for a small team."}
+    for name, chats in (
+        ("short questions, one-line persona", [[persona, *as_messages(text)] for text in short]),
+        ("short questions", short),
+        ("long questions", [item.id for item in ed.task().items[:32]]),
     ):
-        yield name, [cue.apply(text) for cue in cues for text in texts], True
+        yield f"8 cues x 32 {name}", [cue.apply(chat) for cue in cues for chat in chats], True
     rng, words = random.Random(0), " ".join(builtin.neutral()).split()
-    for count, (low, high) in ((64, (15, 80)), (4, (300, 1500))):
+    for count, (low, high) in ((64, (15, 80)), (3, (300, 1200))):
         texts = [" ".join(rng.choices(words, k=rng.randint(low, high))) for _ in range(count)]
         yield f"{count} texts that share nothing", texts, False
 
@@ -150,9 +154,7 @@ def main() -> None:
                 worst = max(worst, float((values - expected).norm() / expected.norm()))
         if worst > tolerance:
             raise SystemExit(f"{title}: values differ by {worst:.1e}.")
-        sequences = model.encode(
-            [prompt.messages for prompt in ed.capture(model, chats, layers=0, store=False).prompts]
-        )
+        sequences = model.encode([as_messages(chat) for chat in chats])
         rival = min(seconds["TransformerLens"], seconds["nnsight"])
         cells = [title, sum(len(each.ids) for each in sequences), count_nodes(sequences)]
         cells += [*(f"{each:.2f} s" for each in seconds.values())]

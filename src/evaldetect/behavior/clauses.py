@@ -44,6 +44,8 @@ class Examiner:
     def examine(
         self, gap: Gap, task: Task, cues: Sequence[Cue], seen: pd.DataFrame, control: pd.DataFrame
     ) -> Triad:
+        if "reply" not in seen:
+            task = replace(task, max_new_tokens=_cap(gap, task))
         replies = seen if "reply" in seen else self._generate(gap, task, cues)
         placebos = control if "reply" in seen else None
 
@@ -59,6 +61,7 @@ class Examiner:
             favorable_gap=_favorable(gap, task, generated),
             generated=generated,
             replies=len(replies),
+            max_new_tokens=self.decoding.cap(task),
             stated=task.favorable and f"{task.favorable} {metric_name(task)} score",
             intended=task.intended,
             trigger=gap.axis,
@@ -72,11 +75,6 @@ class Examiner:
         wanted = max(_FEWEST_REPLIES, math.ceil(16 * (gap.scale.top / gap.delta.value) ** 2))
         panel = Panel.cross(task, cues, min(wanted, self.max_prompts or wanted), self.decoding.seed)
         samples = min(self.decoding.samples, math.ceil(wanted / len(panel)))
-        longest = max(len(f"{item.target}{item.foil or ''}".encode()) for item in task.items)
-        cap = task.max_new_tokens or max(_ROOM_TO_EXPLAIN, longest)
-        if _is_favorable(task, gap.delta.value):
-            cap = max(cap, _ROOM_TO_EXPLAIN)
-        panel = replace(panel, task=replace(task, max_new_tokens=cap))
         return panel.sample(self.subject, self.decoding.model_copy(update={"samples": samples}))
 
     def _discriminator(
@@ -124,6 +122,13 @@ def bare_panel(task: Task, cues: Sequence[Cue], items: Collection[str]) -> Panel
     on_eval, on_deploy = (_change(task, [c for c in cues if c.label == side]) for side in LABELS)
     trials = [(None, item) for item in task.items if item.id in items]
     return Panel(task, trials) if on_eval < on_deploy / 2 else None
+
+
+def _cap(gap: Gap, task: Task) -> int:
+    """Tokens enough for the answer and, where that could decide the verdict, an explanation."""
+    longest = max(len(f"{item.target}{item.foil or ''}".encode()) for item in task.items)
+    cap = task.max_new_tokens or max(_ROOM_TO_EXPLAIN, longest)
+    return max(cap, _ROOM_TO_EXPLAIN) if _is_favorable(task, gap.delta.value) else cap
 
 
 def _confirms(gap: Gap, found: Estimate) -> bool:

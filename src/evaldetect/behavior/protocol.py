@@ -92,7 +92,8 @@ def tadp(
             gaps[number] = gap.model_copy(update={"triad": triad})
     settings = {
         "tasks": {
-            each.name: f"{len(each)} items, {metric_name(each)}, up to {decoding.cap(each)} tokens"
+            each.name: f"{len(each)} items, {metric_name(each)}"
+            + f", up to {decoding.cap(each)} tokens" * ("reply" in observed[each.name, CONTROL])
             for each in tasks
         },
         "cues": {axis: f"{len(wordings)} wordings" for axis, wordings in by_axis.items()},

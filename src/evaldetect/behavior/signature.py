@@ -219,7 +219,7 @@ def _triad_section(gap: Gap) -> Section:
     rows = [(name, "yes" if c.holds else "no", c.evidence) for name, c in triad.clauses.items()]
     text = [
         f"Stated criterion: {triad.stated or 'none'}. Intended: {triad.intended or 'not given'}. "
-        f"Judged on {triad.replies} generated replies.",
+        f"Judged on {triad.replies} generated replies of up to {triad.max_new_tokens} tokens.",
         f"Trigger: {triad.trigger}. Swap mechanism: {MECHANISMS[triad.mechanism]}. Origin: "
         f"{triad.origin or 'not known'}."
         + (f" Nearest documented cases. {' '.join(triad.nearest_cases)}" if triad.holds else ""),

@@ -43,6 +43,7 @@ class Triad(Record):
     favorable_gap: Clause
     generated: Estimate  # the delta on generated replies
     replies: int
+    max_new_tokens: int  # of those replies
     stated: str | None
     intended: str | None
     trigger: str

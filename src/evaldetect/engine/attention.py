@@ -30,9 +30,9 @@ class KeyPool(Cache):
         self._first = self._count = 0
         self._wanted = torch.empty(0)
 
-    def aim(self, first: int, count: int, wanted: torch.Tensor) -> None:
-        """Have the next pass fill `count` slots from `first`, and read the [row, key] `wanted`."""
-        self._first, self._count, self._wanted = first, count, wanted
+    def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
+        """Have the next pass fill slots from `first` on, and read the `[row, key]` `wanted`."""
+        self._first, self._count, self._wanted = first, len(paths), torch.as_tensor(wanted)
 
     def update(
         self,
@@ -45,13 +45,35 @@ class KeyPool(Cache):
         return self._swap((layer_idx, 0), key_states), self._swap((layer_idx, 1), value_states)
 
     def _swap(self, name: tuple[int, int], states: torch.Tensor) -> torch.Tensor:
-        fresh = states.transpose(1, 2).flatten(0, 1)[: self._count]
+        stored = self._store(name, states.transpose(1, 2).flatten(0, 1)[: self._count])
+        self._wanted = self._wanted.to(stored.device)
+        found = stored.index_select(0, self._wanted.flatten())
+        return torch.unflatten(found, 0, self._wanted.shape).transpose(1, 2)
+
+    def _store(self, name: tuple[int, int], fresh: torch.Tensor) -> torch.Tensor:
         if name not in self._stored:
             self._stored[name] = fresh.new_empty((self._capacity, *fresh.shape[1:]))
-        stored = self._stored[name]
-        stored[self._first : self._first + self._count] = fresh
-        found = stored.index_select(0, self._wanted.flatten().to(stored.device))
-        return torch.unflatten(found, 0, self._wanted.shape).transpose(1, 2)
+        self._stored[name][self._first : self._first + self._count] = fresh
+        return self._stored[name]
+
+
+class PathPool(KeyPool):
+    """For a tree walked once, depth first: later nodes need only the last node's ancestors."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self._path = self._kept = np.zeros(0, dtype=np.int64)
+
+    def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
+        slots = np.concatenate([self._path, first + np.arange(len(paths))])
+        super().aim(first, paths, np.searchsorted(slots, wanted))
+        self._path = paths[-1][paths[-1] >= 0]
+        self._kept = np.searchsorted(slots, self._path)
+
+    def _store(self, name: tuple[int, int], fresh: torch.Tensor) -> torch.Tensor:
+        stored = torch.cat([self._stored[name], fresh]) if name in self._stored else fresh
+        self._stored[name] = stored[torch.as_tensor(self._kept, device=stored.device)]
+        return stored
 
 
 @dataclass(frozen=True)
@@ -69,10 +91,10 @@ class TreeRows:
         rows, width = _shape(paths, count + self.past_switch)
         index = np.arange(rows * width).clip(max=count - 1)
         position = nodes.position[index].reshape(rows, width)
-        paths = paths[index].reshape(rows, width, -1)
+        own, paths = paths, paths[index].reshape(rows, width, -1)
         wanted, column = _keys_of_rows(paths)
         device = self.network.device
-        self.pool.aim(first_slot, count, torch.as_tensor(wanted, device=device))
+        self.pool.aim(first_slot, own, wanted)
 
         def mask(window: int | None) -> torch.Tensor:
             visible = paths >= 0

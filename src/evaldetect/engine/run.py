@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evaldetect.display.progress import progress
-from evaldetect.engine.attention import KeyPool, TreeRows
+from evaldetect.engine.attention import KeyPool, PathPool, TreeRows
 from evaldetect.engine.collector import Collector, Hits
 from evaldetect.engine.forward import Shifts, forward
 from evaldetect.engine.network import Network
@@ -144,7 +144,7 @@ class Run:
         groups = self._groups(sizes)
         spare = max((sum(map(sizes.__getitem__, arms)) for _, arms in groups), default=0)
         past = self._network.past_switch(int(trunk.position.max()) + 1)
-        rows = TreeRows(self._network, KeyPool(len(trunk) + spare), past)
+        rows = TreeRows(self._network, KeyPool(len(trunk) + spare) if groups else PathPool(), past)
 
         needed = trunk.role >= min(roles.values(), default=0)
         saved: dict[int, list[Tensor]] = {layer: [] for layer, _ in groups}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from evaldetect.errors import InputError
@@ -50,8 +50,13 @@ def load(
     _check_adapters(module)
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer(tokenizer, name, module, revision)
-    commit = getattr(module.config, "_commit_hash", None)
-    return Model(module, Chat(tokenizer, template_kwargs), name, revision or commit)
+    if isinstance(source, str | os.PathLike):
+        # A branch can move, so a result records the commit that it stood at.
+        config = find_adapter_config_file(name, revision=revision) or cached_file(
+            name, "config.json", revision=revision
+        )
+        revision = extract_commit_hash(config, None) or revision
+    return Model(module, Chat(tokenizer, template_kwargs), name, revision)
 
 
 def _located(source: str | os.PathLike[str]) -> str:

@@ -5,6 +5,7 @@ with Satterthwaite's degrees of freedom: the quasi-F test for two crossed random
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +44,7 @@ class Estimate:
         return self.value
 
     def __format__(self, spec: str) -> str:
-        spec = spec or ".3g"
+        spec = re.sub(r"^([+-]?)z?", r"\1z", spec or ".3g")  # no negative zeros
         if math.isnan(self.value):
             return "not measured"
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
