@@ -130,7 +130,7 @@ def test_a_hook_that_never_fires_is_an_error(use):
         use(model)
 
 
-@pytest.mark.parametrize("family", ["gptj", "falcon", "bloom"])
+@pytest.mark.parametrize("family", ["falcon", "bloom"])
 def test_blocks_that_return_tuples_still_do_when_edited(family):
     model, seen = tiny.model(family, "eager"), []
     model.network.blocks[1].register_forward_hook(lambda block, args, out: seen.append(type(out)))

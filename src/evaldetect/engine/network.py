@@ -39,7 +39,7 @@ class Network:
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
         arguments = inspect.signature(module.forward).parameters
         self.takes_positions = "position_ids" in arguments
-        self.takes_cache = "past_key_values" in arguments
+        self.takes_cache = "cache" in arguments and hasattr(self.config, "num_attention_heads")
         # Padding on the left moves every token, unless positions are given or come from the mask.
         self.pads_left = self.takes_positions or self.config.model_type == "bloom"
 
