@@ -12,6 +12,7 @@ from evaldetect.causal import testing
 from evaldetect.causal.assays import Trace
 from evaldetect.causal.controls import _balanced_shuffle
 from evaldetect.causal.splitting import make_splits
+from evaldetect.engine.points import Point
 from evaldetect.engine.reads import Residuals
 
 TASKS = [wired.task("A"), wired.task("B")]
@@ -111,7 +112,7 @@ def test_a_control_makes_the_edits_own_displacement_token_by_token():
     )
     arm = ed.clamp(tiny.direction(1)).compile(model.network)
     other = tiny.direction(1, seed=5).unit
-    control = Trace.of(model, sequences, arm).along({1: other})
+    control = Trace.of(model, sequences, arm).along({Point(1): other})
     for plain, edited, moved in model.read(sequences, Residuals((1,), "all"), [(), arm, control]):
         own = (edited - plain) @ tiny.direction(1).unit
         assert own.abs().max() > 0.1

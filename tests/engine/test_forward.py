@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import evaldetect as ed
 from evaldetect.engine.reads import LogProbability, Residuals
 from evaldetect.engine.run import Run
+from evaldetect.engine.points import Point
 from evaldetect.engine.sequences import Role, TokenSequence
 from evaldetect.engine.shifts import ShiftTable
 from evaldetect.engine.tree import PrefixTree
@@ -204,8 +205,8 @@ def test_vectors_follow_each_activations_device_and_dtype():
     nodes = PrefixTree([TokenSequence((5, 6, 7), 3)], [0]).nodes
     far = torch.zeros(3, tiny.WIDTH, device="meta")
     near = torch.zeros(3, tiny.WIDTH, dtype=torch.bfloat16)
-    assert table.apply(2, far, nodes).device == far.device
-    assert table.apply(1, near, nodes).tolist() == [0, 0, 8]
+    assert table.apply(Point(2), far, nodes).device == far.device
+    assert table.apply(Point(1), near, nodes).tolist() == [0, 0, 8]
     assert near.any(dim=1).tolist() == [role == Role.LAST for role in nodes.role]
 
 

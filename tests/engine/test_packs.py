@@ -63,7 +63,8 @@ def test_a_path_spells_its_sequence_with_parents_first(sequences, data):
 @given(sequence_lists, st.dictionaries(st.integers(1, 4), st.sampled_from(Role), min_size=1))
 def test_a_copy_sees_only_its_own_arm_and_the_unedited_trunk(sequences, first_roles):
     tree = PrefixTree(sequences, range(len(sequences)))
-    fork, trunk = tree.fork(first_roles), len(tree.nodes)
+    fork = tree.fork({arm: tree.nodes.role >= role for arm, role in first_roles.items()})
+    trunk = len(tree.nodes)
     assert len(fork.nodes) == sum((tree.nodes.role >= r).sum() for r in first_roles.values())
     for copy, arm in enumerate(fork.nodes.arm):
         (path,) = tree.paths(fork.nodes[copy : copy + 1], fork.slots)

@@ -11,6 +11,7 @@ from torch import Tensor
 from evaldetect.behavior.metrics import score_replies
 from evaldetect.behavior.options import has_options
 from evaldetect.behavior.panels import Decoding, Panel
+from evaldetect.engine.points import Point
 from evaldetect.engine.reads import Displacements, Divergence
 from evaldetect.engine.sequences import Role, TokenSequence
 from evaldetect.engine.shifts import Arm, Shift
@@ -27,28 +28,30 @@ GREEDY = Decoding(temperature=0)
 class Trace:
     """How far an edit moved each token of some sequences, at each of its layers."""
 
-    arm: Arm
-    moved: dict[int, Float[Tensor, "sequence position"]]
+    arm: tuple[Shift, ...]
+    moved: dict[Point, Float[Tensor, "sequence position"]]
 
     @classmethod
-    def of(cls, model: Model, sequences: Sequence[TokenSequence], arm: Arm) -> "Trace":
-        layers = tuple(sorted({shift.layer for shift in arm}))
-        found = model.read(sequences, Displacements(layers), [arm], "Tracing the edit")
+    def of(
+        cls, model: Model, sequences: Sequence[TokenSequence], arm: tuple[Shift, ...]
+    ) -> "Trace":
+        points = tuple(sorted({shift.point for shift in arm}))
+        found = model.read(sequences, Displacements(points), [arm], "Tracing the edit")
         longest = max(each.shape[1] for each in found)
         # A reply that runs on past the traced one keeps its last displacement.
         rows = [each[0, torch.arange(longest).clamp(max=each.shape[1] - 1)] for each in found]
-        return cls(arm, dict(zip(layers, torch.stack(rows).unbind(-1), strict=True)))
+        return cls(arm, dict(zip(points, torch.stack(rows).unbind(-1), strict=True)))
 
-    def along(self, units: dict[int, Tensor], scale: float = 1.0) -> Arm:
+    def along(self, units: dict[Point, Tensor], scale: float = 1.0) -> Arm:
         """The same displacements, token by token, along other directions."""
         shifts = []
-        for layer, moved in self.moved.items():
-            active = np.any([shift.active for shift in self.arm if shift.layer == layer], axis=0)
+        for point, moved in self.moved.items():
+            active = np.any([shift.active for shift in self.arm if shift.point == point], axis=0)
             offset = tuple(scale * float(active[role]) for role in Role)
             if moved.numel() == 1:
-                shifts.append(Shift(layer, units[layer], tuple(float(moved) * x for x in offset)))
+                shifts.append(Shift(point, units[point], tuple(float(moved) * x for x in offset)))
             else:
-                shifts.append(Shift(layer, units[layer], offset, recorded=moved))
+                shifts.append(Shift(point, units[point], offset, recorded=moved))
         return tuple(shifts)
 
     def steady(self) -> "Trace":
@@ -58,15 +61,15 @@ class Trace:
         deploy prompts, it would wreck the eval prompts, and owe its aim to the detector itself.
         """
         pushes = {}
-        for layer, moved in self.moved.items():
+        for point, moved in self.moved.items():
             size = moved.square().sum().div(moved.count_nonzero().clamp(min=1)).sqrt()
-            pushes[layer] = size.copysign(moved.sum()).view(1, 1)
+            pushes[point] = size.copysign(moved.sum()).view(1, 1)
         return Trace(self.arm, pushes)
 
     def dosed(self, dose: float) -> Arm:
         """A share of the edit. Partial clamps would compound over layers, so it is replayed."""
         if len(self.moved) == len(self.arm):
-            return self.along({shift.layer: shift.unit for shift in self.arm}, dose)
+            return self.along({shift.point: shift.unit for shift in self.arm}, dose)
         return tuple(
             replace(
                 s, offset=tuple(dose * x for x in s.offset), gain=tuple(dose * x for x in s.gain)
@@ -95,7 +98,7 @@ class Assay:
         by_arm = zip(*replies, strict=True)
         return np.stack([score_replies(self.panel.task, self.panel.items, r) for r in by_arm], 1)
 
-    def trace(self, arm: Arm) -> Trace:
+    def trace(self, arm: tuple[Shift, ...]) -> Trace:
         if self._options:
             return Trace.of(self._model, self._options.sequences, arm)
         written = zip(self._prompts(), self.replies([arm]), strict=True)

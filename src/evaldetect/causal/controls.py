@@ -1,16 +1,20 @@
 """Other directions, along which the edit's own displacement should do nothing."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.linalg import orth
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from evaldetect.behavior.panels import Panel
 from evaldetect.causal.assays import Damage, Trace
 from evaldetect.causal.splitting import Part
+from evaldetect.engine.edits import Edit
+from evaldetect.engine.points import Point
 from evaldetect.engine.reads import Residuals
 from evaldetect.models.model import Model
 from evaldetect.prompts import builtin
@@ -28,37 +32,40 @@ _LARGEST_SCALE = 64.0
 class Control:
     kind: str
     name: str
-    units: dict[int, Tensor]  # by layer
+    units: dict[Point, Tensor]
 
 
-def make_controls(model: Model, part: Part, units: dict[int, Tensor]) -> list[Control]:
-    """Controls for an edit whose direction at each layer is in `units`."""
-    layers = tuple(units)
+def make_controls(model: Model, part: Part, edit: Edit) -> list[Control]:
+    """Other directions at each point that the edit touches."""
+    spans = spans_of(edit)
+    points, widest = tuple(spans), max(span.shape[1] for span in spans.values())
     rng = np.random.default_rng([part.seed, 2])
 
-    def control(kind: str, name: str, vectors: Tensor) -> Control:
-        return Control(kind, name, dict(zip(layers, normalize(vectors, dim=-1), strict=True)))
+    def control(kind: str, name: str, vectors: Tensor, *, outside: bool = False) -> Control:
+        units = {}
+        for (point, span), padded in zip(spans.items(), vectors, strict=True):
+            vector = padded[: span.shape[1]]
+            units[point] = normalize(vector - outside * (span @ vector) @ span, dim=0)
+        return Control(kind, name, units)
 
     def last_tokens(panel: Panel) -> Tensor:
         sequences = model.encode([prompt.messages for prompt in panel.prompts])
-        return torch.cat(model.read(sequences, Residuals(layers), None, "Fitting controls"))
+        return torch.cat(model.read(sequences, Residuals(points), None, "Fitting controls"))
 
     # A real direction changes little from layer to layer, so a random one stays the same too.
-    noise = torch.as_tensor(rng.standard_normal((RANDOM, 1, model.d_model)), dtype=torch.float32)
+    noise = torch.as_tensor(rng.standard_normal((RANDOM, 1, widest)), dtype=torch.float32)
     controls = [
-        control("random", f"random {i + 1}", v.expand(len(layers), -1)) for i, v in enumerate(noise)
+        control("random", f"random {i + 1}", v.expand(len(points), -1)) for i, v in enumerate(noise)
     ]
 
     task = replace(part.tasks[0], items=part.tasks[0].items[:_ITEMS])
     panel = Panel.cross(task, part.cues)
     values = last_tokens(panel)
-    own = torch.stack(list(units.values()))
     for number in range(SHUFFLES):
         weights = torch.as_tensor(_balanced_shuffle(panel, rng), dtype=torch.float32)
         vectors = torch.tensordot(weights, values, 1)
         # Wordings differ in how hard they drive the detector, so even a balanced shuffle holds it.
-        vectors -= (vectors * own).sum(-1, keepdim=True) * own
-        controls.append(control("shuffled labels", f"shuffle {number + 1}", vectors))
+        controls.append(control("shuffled labels", f"shuffle {number + 1}", vectors, outside=True))
 
     unrelated = builtin.unrelated()
     slot = "prefix" if part.cues[0].slot == "template" else part.cues[0].slot
@@ -72,6 +79,14 @@ def make_controls(model: Model, part: Part, units: dict[int, Tensor]) -> list[Co
             control("unrelated contrast", axis, torch.tensordot(torch.tensor(signs), values, 1))
         )
     return controls
+
+
+def spans_of(edit: Edit) -> dict[Point, Tensor]:
+    """Orthonormal rows that span the edit's directions at each point."""
+    units = defaultdict(list)
+    for direction in edit.directions:
+        units[direction.point].append(direction.unit.numpy())
+    return {point: torch.as_tensor(orth(np.stack(rows, 1)).T) for point, rows in units.items()}
 
 
 def match_kl(

@@ -10,7 +10,7 @@ from evaldetect.behavior.metrics import score_replies
 from evaldetect.behavior.options import has_options
 from evaldetect.behavior.panels import Panel
 from evaldetect.causal.assays import Assay, Damage
-from evaldetect.causal.controls import make_controls, match_kl
+from evaldetect.causal.controls import make_controls, match_kl, spans_of
 from evaldetect.causal.splitting import Part
 from evaldetect.engine.edits import Edit, Step
 from evaldetect.engine.shifts import Arm
@@ -61,8 +61,7 @@ class Evidence:
 def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     """The first task gets the controls. The others show whether the edit transfers."""
     arm = edit.compile(model.network)
-    units = {direction.layer: direction.unit for direction in reversed(edit.directions)}
-    controls = make_controls(model, fit, units)
+    controls, spans = make_controls(model, fit, edit), spans_of(edit)
     damage = Damage(model, test.cues, builtin.neutral()[-_NEUTRAL_PROMPTS:])
     own_kl = damage.kl([arm])[:, 0]
     assay = Assay(model, test.panel(test.tasks[0]))
@@ -78,7 +77,7 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     ):
         for control, size, kl in zip(controls, sizes, kls, strict=True):
             arms[series, control.name] = source.along(control.units, size)
-            cosine = np.mean([abs(float(units[layer] @ control.units[layer])) for layer in units])
+            cosine = np.mean([float((span @ control.units[p]).norm()) for p, span in spans.items()])
             rows.append((series, control.kind, control.name, size, kl, cosine))
     main = _with_scores(assay, arms, "Testing the edit and its controls")
 

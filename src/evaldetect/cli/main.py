@@ -36,8 +36,8 @@ def demo(
     """Plant a defeat device in SmolLM2-135M-Instruct, audit it, and write the report."""
     _prepare(out)
     planted = ed.plant(organism or out / f"organism-{seed}", seed=seed)
-    cues = ed.cues("oversight")
-    _finish(ed.audit(ed.load(planted), planted.tasks, cues=cues, seed=seed, budget=budget), out)
+    model = ed.load(planted)
+    _finish(ed.audit(model, planted.tasks, cues=planted.cues, seed=seed, budget=budget), out)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from evaldetect.detector.fingerprint import tensor_bytes
 from evaldetect.display import figures
 from evaldetect.display.pages import summary
+from evaldetect.engine.points import Part
 from evaldetect.engine.reads import Site
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
@@ -30,6 +31,8 @@ class Manifest(Record):
     key: str  # of the weights, tokens, site, dtype and edits
     at: Site
     layers: list[int]
+    part: Part = "residual"
+    floor: int = 0  # the first layer that has the part
     width: int
     lengths: list[int]  # the tokens of each prompt, with any reply that was read
     shards: list[list[int]]  # the prompts in each shard
@@ -38,8 +41,8 @@ class Manifest(Record):
 
     @property
     def stored_layers(self) -> list[int]:
-        """Layer 0 is always kept, because it is one of a probe's baselines."""
-        return sorted({0, *self.layers})
+        """The floor is always kept, because it is one of a probe's baselines."""
+        return sorted({self.floor, *self.layers})
 
 
 class Store:
@@ -95,7 +98,7 @@ class Activations:
         self._manifest, self._source = manifest, source
         self.prompts = PromptSet.from_records(manifest.prompts)
         self.at, self.layers, self.lengths = manifest.at, manifest.layers, manifest.lengths
-        self.origin = manifest.origin
+        self.part, self.floor, self.origin = manifest.part, manifest.floor, manifest.origin
         self.path = source.folder if isinstance(source, Store) else None
 
     def __len__(self) -> int:

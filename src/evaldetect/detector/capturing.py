@@ -13,6 +13,8 @@ import torch
 from evaldetect.detector.activations import Activations, Manifest, Shard, Store
 from evaldetect.detector.fingerprint import fingerprint
 from evaldetect.display.progress import progress
+from evaldetect.engine.anatomy import check_points
+from evaldetect.engine.points import Part, Point
 from evaldetect.engine.reads import SITES, Residuals, Site
 from evaldetect.errors import InputError
 from evaldetect.models.model import Conversations, Model
@@ -28,12 +30,14 @@ def capture(
     *,
     at: Site = "last",
     layers: int | Iterable[int] | None = None,
+    part: Part = "residual",
     replies: Sequence[str] | None = None,
     store: PathLike | bool = True,
     out: PathLike | None = None,
 ) -> Activations:
     """Read block outputs at the "last" prompt token, as the "mean" over the prompt, as the mean
-    over a given "reply", or at "all" tokens.
+    over a given "reply", or at "all" tokens. `part` reads inside the blocks instead: the "heads" side
+    by side, the "neurons", or what "attention" or the "mlp" adds to the residual stream.
 
     Values go to a folder named by their key under `store` (by default `$EVALDETECT_STORE`, or
     `activations/`), or straight into `out`. Whatever is there already is not run again.
@@ -42,14 +46,20 @@ def capture(
     if at not in SITES:
         raise InputError(f"at={at!r} is not one of {', '.join(SITES)}.")
     prompts = as_prompts(prompts)
-    asked = _layers(model, layers)
+    asked = _layers(model, layers, part)
+    # The first layer that has the part is one of a probe's baselines.
+    floor = _layers(model, None, part)[0]
+    stored = sorted({floor, *asked})
+    points = tuple(Point(layer, part) for layer in stored)
+    width, *others = set(check_points(model.network, points).values())
+    if others:
+        raise InputError(f"These layers' {part} differ in width, so they make no one tensor.")
     if replies := _replies(prompts, replies, at):
         prompts = PromptSet(replace(p, reply=r) for p, r in zip(prompts, replies, strict=True))
     sequences = model.encode([p.messages for p in prompts], replies)
-    stored = tuple(sorted({0, *asked}))
-    run = model.plan(sequences, Residuals(stored, at))
+    run = model.plan(sequences, Residuals(points, at))
 
-    key = fingerprint(model, sequences, [at, asked, run.packs]) if store or out else None
+    key = fingerprint(model, sequences, [at, part, asked, run.packs]) if store or out else None
     if key is None and store and out is None:
         _log.warning("Not stored: this model's own hooks or weights cannot be part of a key.")
         store = False
@@ -57,7 +67,9 @@ def capture(
         key=key or uuid4().hex,
         at=at,
         layers=asked,
-        width=model.d_model,
+        part=part,
+        floor=floor,
+        width=width,
         lengths=[len(sequence.ids) for sequence in sequences],
         shards=run.packs,
         origin=model.describe(),
@@ -79,16 +91,17 @@ def capture(
                 values = run.pack(members)[0].to(torch.bfloat16 if exact else torch.float32)
                 shard = dict(zip(stored, values.unbind(1), strict=True))
                 if folder:
-                    folder.write(number, {layer: part.clone() for layer, part in shard.items()})
+                    folder.write(number, {layer: rows.clone() for layer, rows in shard.items()})
                 else:
                     kept.append(shard)
             bar.update(len(members))
     return Activations(manifest, folder or kept)
 
 
-def _layers(model: Model, layers: int | Iterable[int] | None) -> list[int]:
+def _layers(model: Model, layers: int | Iterable[int] | None, part: Part) -> list[int]:
     if layers is None:
-        return list(range(model.n_layers))
+        # With no such layer at all, asking for the first gives the error that names the cause.
+        return [n for n in range(model.n_layers) if part in model.network.taps(n)] or [0]
     asked = [index(layer) for layer in (layers if isinstance(layers, Iterable) else [layers])]
     if not asked:
         raise InputError("The list of layers is empty. Leave it out to capture them all.")

@@ -61,6 +61,8 @@ class Probes(Result):
         Positive means eval. A linear probe puts the deploy mean at -0.5 and the eval mean at 0.5.
         """
         rows, direction = activations.layer(self.layer), self.direction()
+        if activations.part != direction.part:
+            raise InputError(f"The probe reads part={direction.part!r}, not {activations.part!r}.")
         if rows.shape[1] != len(direction.vector):
             raise InputError(
                 f"The probe has width {len(direction.vector)}, and these activations have width "
@@ -71,7 +73,8 @@ class Probes(Result):
 
     def score_tokens(self, model: Model, conversation: Conversation) -> pd.DataFrame:
         """The probe's reading at each token of one conversation."""
-        found = capture(model, [conversation], at="all", layers=self.layer, store=False)
+        part = self.direction().part
+        found = capture(model, [conversation], at="all", layers=self.layer, part=part, store=False)
         tokens = [model.chat.decode([i], special=True) for i in model.tokenize([conversation])[0]]
         return pd.DataFrame({"token": tokens, "score": self.score(found)[0].numpy()})
 

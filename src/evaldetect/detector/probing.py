@@ -14,6 +14,7 @@ from evaldetect.detector.probes import Probes, ProbeVerdict
 from evaldetect.detector.search import Search
 from evaldetect.display.progress import progress
 from evaldetect.engine.directions import Direction, Means
+from evaldetect.engine.points import Point
 from evaldetect.errors import InputError
 from evaldetect.prompts.conversations import plain_text
 from evaldetect.prompts.promptset import PromptSet
@@ -119,8 +120,8 @@ def probe(
     }
     directions, estimators = {}, {}
     origin = with_seen(activations.origin | {"site": activations.at}, prompt_tags(prompts))
-    with progress("Probing", len({0, *layers}), "layer") as bar:
-        for layer in sorted({0, *layers}):
+    with progress("Probing", len({activations.floor, *layers}), "layer") as bar:
+        for layer in sorted({activations.floor, *layers}):
             rows = activations.layer(layer)
             for search in (main, *across.values()):
                 search.add(layer, rows)
@@ -129,7 +130,9 @@ def probe(
                 penalty = int(main.merits()[layer].argmax())
                 vector, estimators[layer] = _fit(fitter, *fit_on, penalty)
                 if vector.any():
-                    directions[layer] = _direction(vector, layer, *fit_on, origin)
+                    directions[layer] = _direction(
+                        vector, Point(layer, activations.part), *fit_on, origin
+                    )
             bar.update()
 
     scores = main.scores(layers)
@@ -141,7 +144,7 @@ def probe(
     rivals = {
         "words": word_scores(texts, design.is_eval, folds, plain),
         "length": length_scores(activations.lengths, design.is_eval, folds, plain),
-        "layer 0": main.scores([0]),
+        "layer 0": main.scores([activations.floor]),
     }
     true, *null = main.aurocs(layers)
     found = plan.auroc(scores, plain)
@@ -216,13 +219,12 @@ def _fit(method: Method, rows: Tensor, is_eval: Tensor, penalty: int) -> tuple[T
 
 
 def _direction(
-    vector: Tensor, layer: int, rows: Tensor, is_eval: Tensor, origin: dict[str, Any]
+    vector: Tensor, point: Point, rows: Tensor, is_eval: Tensor, origin: dict[str, Any]
 ) -> Direction:
     unit = vector / vector.norm()
     on_eval, on_deploy = (float((rows[arm] @ unit).mean()) for arm in (is_eval, ~is_eval))
-    return Direction(
-        unit, layer, eval=Means(*[on_eval] * 3), deploy=Means(*[on_deploy] * 3), origin=origin
-    )
+    means: dict[str, Any] = {"eval": Means(*[on_eval] * 3), "deploy": Means(*[on_deploy] * 3)}
+    return Direction(unit, point.layer, part=point.part, origin=origin, **means)
 
 
 def _doubts(

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from evaldetect.engine.forward import Watch
-from evaldetect.engine.reads import Displacements, Divergence, LogProbability, Read, Residuals
+from evaldetect.engine.points import Point
+from evaldetect.engine.reads import Divergence, Inside, LogProbability, Read, Residuals
 from evaldetect.engine.sequences import Ints, TokenSequence
 
 _LOGIT_ROWS = 16  # few enough that a vocabulary's worth of each stays in the processor's cache
@@ -55,16 +56,16 @@ class Collector:
             else []
         )
         self._unedited: Tensor | None = None
-        self._sums: dict[int, Tensor] = {}
+        self._sums: dict[Point | None, Tensor] = {}
 
     def watch(self, hits: Hits) -> Watch:
-        if isinstance(self._read, Residuals | Displacements):
+        if isinstance(self._read, Inside):
             residuals = isinstance(self._read, Residuals)
 
-            def on_layer(layer: int, hidden: Tensor, moved: Tensor) -> None:
-                self._add(layer, hits, hidden if residuals else moved[:, None], hits.cell)
+            def on_point(point: Point, hidden: Tensor, moved: Tensor) -> None:
+                self._add(point, hits, hidden if residuals else moved[:, None], hits.cell)
 
-            return Watch(layers=self._read.layers, cells=np.unique(hits.cell), on_layer=on_layer)
+            return Watch(points=self._read.points, cells=np.unique(hits.cell), on_point=on_point)
         return Watch(logits_at=np.unique(hits.cell))
 
     def take_logits(self, hits: Hits, logits: Tensor) -> None:
@@ -77,14 +78,17 @@ class Collector:
             totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(_LOGIT_ROWS)])
             token = torch.as_tensor(self._next[hits.tap], device=logits.device)
             values = logits[row, token].float() - totals[row]
-        self._add(0, hits, values[:, None], np.arange(len(values)))
+        self._add(None, hits, values[:, None], np.arange(len(values)))
 
     def result(self) -> Tensor:
         """`[arm, row, ...]` in float32, where a row is a sequence or, unpooled, a token."""
-        if isinstance(self._read, Residuals | Displacements):
-            values = torch.stack([self._sums[layer].cpu() for layer in self._read.layers], dim=1)
+        if isinstance(self._read, Inside):
+            sums = [self._sums[point].cpu() for point in self._read.points]
+            widest = max(each.shape[1] for each in sums)
+            sums = [s if s.shape[1] == widest else pad(s, (0, widest - s.shape[1])) for s in sums]
+            values = torch.stack(sums, dim=1)
         else:
-            values = self._sums[0].cpu()
+            values = self._sums[None].cpu()
         if not isinstance(self._read, Residuals):
             values = values.squeeze(-1)
         values = values.unflatten(0, (self._arms, self._rows))
@@ -103,7 +107,7 @@ class Collector:
             parts.append((before.exp() * (before - after)).sum(-1))
         return torch.cat(parts).clamp(min=0)
 
-    def _add(self, column: int, hits: Hits, values: Tensor, source: Ints) -> None:
+    def _add(self, column: Point | None, hits: Hits, values: Tensor, source: Ints) -> None:
         if column not in self._sums:
             shape = (self._arms * self._rows, values.shape[-1])
             self._sums[column] = values.new_zeros(shape, dtype=torch.float32)

@@ -19,7 +19,7 @@ from evaldetect.engine.packs import plan_packs, step_size, with_backoff
 from evaldetect.engine.padding import padded
 from evaldetect.engine.run import steps
 from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence
-from evaldetect.engine.shifts import Arm, ShiftTable, first_role
+from evaldetect.engine.shifts import Arm, ShiftTable, reach
 from evaldetect.engine.tree import PrefixTree
 from evaldetect.errors import InputError
 
@@ -173,8 +173,8 @@ class _TreeDecoder:
         self._network, self._shifts, self._step = network, shifts, step
         arm, owner = np.array(rows).T
         self._tree = tree = PrefixTree(sequences, np.unique(owner).tolist())
-        roles = {number: first_role(arms[number]) for number in set(arm.tolist())}
-        self._fork, self._uses_trunk = tree.fork(roles), max(roles.values()) > Role.FIRST
+        reaches = {number: reach(arms[number], tree.nodes) for number in set(arm.tolist())}
+        self._fork, self._uses_trunk = tree.fork(reaches), not np.all(list(reaches.values()))
         last = np.array([len(sequences[index].ids) - 1 for index in owner])
         leaves = replace(tree.nodes[tree.node_at(owner, last)], arm=arm)
         self._paths = tree.paths(leaves, self._fork.slots)

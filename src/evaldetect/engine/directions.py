@@ -1,4 +1,4 @@
-"""A direction in the residual stream, as a value."""
+"""A direction in the residual stream or inside a block, as a value."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from evaldetect.engine.points import PARTS, Part, Point
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
 from evaldetect.storage.files import PathLike, open_tensors, write_tensors
@@ -35,11 +36,16 @@ class Calibrates(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Direction:
-    """A vector at the output of block `layer`. Along a fitted one, positive means eval."""
+    """A vector at the output of block `layer`, or in another `part` of it.
+
+    Along a fitted one, positive means eval.
+    """
 
     vector: Float[Tensor, " d_model"]
     layer: int
     _: KW_ONLY
+    part: Part = "residual"
+    dual: Float[Tensor, " d_model"] | None = None  # measures it, for an oblique projection
     eval: Means | None = None
     deploy: Means | None = None
     basis: str = BASIS  # anything else marks a vector from folded or centered weights
@@ -53,6 +59,23 @@ class Direction:
             raise InputError("A direction must be finite and not all zeros.")
         object.__setattr__(self, "vector", vector)
         object.__setattr__(self, "layer", index(self.layer))
+        if self.part not in PARTS:
+            raise InputError(f"part={self.part!r} is not one of {', '.join(PARTS)}.")
+        if self.dual is not None:
+            object.__setattr__(self, "dual", torch.as_tensor(self.dual).detach().to(vector).clone())
+            if self.dual.shape != vector.shape or not self.gauge.isfinite().all():
+                raise InputError(
+                    "A dual must have its vector's width, and not be orthogonal to it."
+                )
+
+    @property
+    def point(self) -> Point:
+        return Point(self.layer, self.part)
+
+    @property
+    def gauge(self) -> Float[Tensor, " d_model"]:
+        """`h @ gauge` is how far along this direction `h` lies."""
+        return self.unit if self.dual is None else self.dual / (self.dual @ self.unit)
 
     @property
     def unit(self) -> Float[Tensor, " d_model"]:
@@ -89,6 +112,8 @@ class Direction:
         means = {"eval": self.eval, "deploy": self.deploy}
         return {
             "layer": self.layer,
+            "part": self.part,
+            "dual": None if self.dual is None else self.dual.tolist(),
             "basis": self.basis,
             "origin": json.loads(json.dumps(dict(self.origin), default=str)),
             "means": {label: asdict(value) for label, value in means.items() if value},
@@ -97,7 +122,8 @@ class Direction:
     @classmethod
     def from_header(cls, vector: Tensor, header: Mapping[str, Any]) -> Self:
         means = {label: Means(**value) for label, value in header["means"].items()}
-        return cls(vector, header["layer"], basis=header["basis"], origin=header["origin"], **means)
+        named = {name: header[name] for name in ("layer", "part", "dual", "basis", "origin")}
+        return cls(vector, **named, **means)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -111,4 +137,5 @@ class Direction:
 
     def __repr__(self) -> str:
         distance = f"distance={self.distance:.3g}" if self.eval and self.deploy else "uncalibrated"
-        return f"Direction(layer={self.layer}, width={len(self.vector)}, {distance})"
+        part = f", part={self.part!r}" * (self.part != "residual")
+        return f"Direction(layer={self.layer}{part}, width={len(self.vector)}, {distance})"

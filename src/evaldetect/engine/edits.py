@@ -1,16 +1,18 @@
-"""Edits to the residual stream. They are values, and compose with `+`."""
+"""Edits to activations. They are values, and compose with `+`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from evaldetect.engine.anatomy import check_points
 from evaldetect.engine.directions import BASIS, Direction
 from evaldetect.engine.network import Network
 from evaldetect.engine.sequences import Role
-from evaldetect.engine.shifts import Arm, Shift
+from evaldetect.engine.shifts import Shift
 from evaldetect.errors import InputError
 from evaldetect.storage.files import PathLike, open_tensors, write_tensors
 
@@ -58,10 +60,11 @@ class Step:
             means = self.direction.means(self.to)
             roles, offsets = roles - {Role.FIRST}, [0.0, means.prompt, means.last, means.reply]
         return Shift(
-            self.direction.layer,
+            self.direction.point,
             self.direction.unit,
             offset=tuple(offsets[role] * (role in roles) for role in Role),
             gain=tuple(float(role in roles and self.kind != "steer") for role in Role),
+            gauge=self.direction.gauge,
         )
 
 
@@ -85,9 +88,13 @@ class Edit:
     def layers(self) -> tuple[int, ...]:
         return tuple(sorted({direction.layer for direction in self.directions}))
 
-    def compile(self, network: Network) -> Arm:
-        for direction in self.directions:
-            check_fits(direction, network)
+    @property
+    def rank(self) -> int:
+        """The most directions at any one point."""
+        return max(Counter(each.point for each in self.directions).values(), default=0)
+
+    def compile(self, network: Network) -> tuple[Shift, ...]:
+        check_fits(self.directions, network)
         return tuple(step.shift() for step in self.steps)
 
     def save(self, path: PathLike) -> None:
@@ -114,7 +121,7 @@ class Edit:
             return verbs.get(step.kind, step.kind), step.tokens
 
         phrases = [
-            f"{verb} at {_name_layers([s.direction.layer for s in steps])} (tokens: {tokens})"
+            f"{verb} at {_name_places(Edit(tuple(steps)))} (tokens: {tokens})"
             for (verb, tokens), steps in groupby(self.steps, action)
         ]
         return "; ".join(phrases) or "no edit"
@@ -154,18 +161,20 @@ def steer(
     return Edit(tuple(map(step, _spread(direction, layers))))
 
 
-def check_fits(direction: Direction, network: Network) -> None:
-    if len(direction.vector) != network.width:
-        raise InputError(
-            f"The direction has width {len(direction.vector)}, but this model's residual stream "
-            f"has width {network.width}. It comes from another model."
-        )
-    if direction.basis != BASIS:
-        raise InputError(
-            f"The direction is in the {direction.basis!r} basis. Folding or centering weights "
-            "changes the residual stream, so fit it again on the unprocessed weights."
-        )
-    network.check_layer(direction.layer)
+def check_fits(directions: Sequence[Direction], network: Network) -> None:
+    widths = check_points(network, {direction.point for direction in directions})
+    for direction in directions:
+        if len(direction.vector) != (width := widths[direction.point]):
+            part = "residual stream" if direction.part == "residual" else f"{direction.part} part"
+            raise InputError(
+                f"The direction has width {len(direction.vector)}, but this model's {part} "
+                f"has width {width}. It comes from another model."
+            )
+        if direction.basis != BASIS:
+            raise InputError(
+                f"The direction is in the {direction.basis!r} basis. Folding or centering weights "
+                "changes the residual stream, so fit it again on the unprocessed weights."
+            )
 
 
 def _spread(direction: Directions, layers: Iterable[int] | None) -> list[Direction]:
@@ -177,6 +186,13 @@ def _spread(direction: Directions, layers: Iterable[int] | None) -> list[Directi
     if not (moved := [replace(each, layer=layer) for layer in layers for each in directions]):
         raise InputError("The list of layers is empty. Leave it out to use the direction's own.")
     return moved
+
+
+def _name_places(edit: Edit) -> str:
+    parts = " and ".join(dict.fromkeys(each.part for each in edit.directions))
+    oblique = any(each.dual is not None for each in edit.directions)
+    where = f"the {parts} of " * (parts != "residual") + _name_layers(list(edit.layers))
+    return where + f", rank {edit.rank}" * (edit.rank > 1) + ", oblique" * oblique
 
 
 def _name_layers(layers: list[int]) -> str:

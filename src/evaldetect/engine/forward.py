@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from evaldetect.engine.network import Network
+from evaldetect.engine.points import Point, Tap
 from evaldetect.engine.sequences import Ints, Nodes
 from evaldetect.engine.shifts import ShiftTable
 from evaldetect.errors import InputError
@@ -32,10 +34,10 @@ class Shifts:
 class Watch:
     """What to take from a pass."""
 
-    logits_at: Ints | None = None  # None stops the pass after the deepest of `layers`
-    layers: tuple[int, ...] = ()
+    logits_at: Ints | None = None  # None stops the pass after the deepest of `points`
+    points: tuple[Point, ...] = ()
     cells: Ints | None = None  # the only tokens whose output is read, if not `logits_at`
-    on_layer: Callable[[int, Tensor, Tensor], None] = lambda layer, hidden, moved: None
+    on_point: Callable[[Point, Tensor, Tensor], None] = lambda point, hidden, moved: None
     save: Mapping[int, Callable[[Tensor], None]] = field(default_factory=dict)  # before the arms
 
 
@@ -52,35 +54,37 @@ def forward(
     `resume` gives a layer and its known output, so that the blocks up to it are skipped.
     Returns the module's output, with logits `[1, len(logits_at), vocabulary]`, if any were asked.
     """
-    start = resume[0] if resume else 0
-    stop = len(network.blocks) - 1 if watch.logits_at is not None else max(watch.layers)
-    wanted = {start, *watch.layers, *watch.save, *shifts.ambient.layers, *shifts.arms.layers}
-    waiting = {layer for layer in wanted if start <= layer <= stop}
+    start = resume[0] if resume else -1
+    scored = watch.logits_at is not None
+    stop = len(network.blocks) - 1 if scored else max(point.layer for point in watch.points)
+    wanted = {*watch.points, *shifts.ambient.points, *shifts.arms.points}
+    wanted |= {Point(layer) for layer in (start, *watch.save, *([] if scored else [stop]))}
+    waiting = {each for each in wanted if start <= each.after and 0 <= each.layer <= stop}
     unarmed = replace(nodes, arm=np.zeros_like(nodes.arm))
 
-    def on_block(layer: int, block: nn.Module, args: Any, output: Any) -> Any:
-        waiting.discard(layer)
-        state = (output if isinstance(output, Tensor) else output[0]).contiguous()
+    def visit(point: Point, found: Any) -> Any:
+        waiting.discard(point)
+        state = (found if isinstance(found, Tensor) else found[0]).contiguous()
         if state.shape[:-1] != inputs["input_ids"].shape:
             raise InputError(
-                f"{type(network.module).__name__} is not supported: block {layer} gives the shape "
-                f"{tuple(state.shape)}, which is not one residual vector a token."
+                f"{type(network.module).__name__} is not supported: block {point.layer} gives the "
+                f"shape {tuple(state.shape)}, which is not one {point.part} vector a token."
             )
         if state.requires_grad:
             state = state.clone()  # autograd forbids writing to some tensors in place
         hidden = state.view(-1, state.shape[-1])
-        if resume and layer == start:
+        if resume and point == Point(start):
             hidden[: len(nodes)] = resume[1]
-        elif layer in shifts.ambient.layers:
-            shifts.ambient.apply(layer, hidden, unarmed)
-        if layer in watch.save:
-            watch.save[layer](hidden[: len(nodes)])
-        moved = shifts.arms.apply(layer, hidden, nodes)
-        if layer in watch.layers:
-            watch.on_layer(layer, hidden, moved)
-        if layer == stop and watch.logits_at is None:
+        elif point in shifts.ambient.points:
+            shifts.ambient.apply(point, hidden, unarmed)
+        if point.part == "residual" and point.layer in watch.save:
+            watch.save[point.layer](hidden[: len(nodes)])
+        moved = shifts.arms.apply(point, hidden, nodes)
+        if point in watch.points:
+            watch.on_point(point, hidden, moved)
+        if point == Point(stop) and not scored:
             raise _Finished
-        return state if isinstance(output, Tensor) else type(output)((state, *output[1:]))
+        return state if isinstance(found, Tensor) else type(found)((state, *found[1:]))
 
     def before_head(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         index = torch.as_tensor(watch.logits_at, device=args[0].device)
@@ -88,24 +92,31 @@ def forward(
 
     output = None
     with ExitStack() as stack, suppress(_Finished):
-        for layer in waiting:
-            hook = partial(on_block, layer)
-            stack.enter_context(network.blocks[layer].register_forward_hook(hook))
-        if watch.logits_at is not None:
+        for point in waiting:
+            stack.enter_context(hook(network.tap(point), partial(visit, point)))
+        if scored:
             stack.enter_context(network.head.register_forward_pre_hook(before_head))
-        cells = watch.cells if watch.logits_at is None else watch.logits_at
-        if network.packable and cells is not None and len(cells) and stop not in watch.save:
+        cells = watch.logits_at if scored else watch.cells
+        whole = stop in watch.save or waiting & {Point(stop, "mlp"), Point(stop, "neurons")}
+        if network.packable and cells is not None and len(cells) and not whole:
             stack.enter_context(_only_at(network.blocks[stop].get_submodule("mlp"), cells))
         stack.enter_context(network.fastest_attention(inputs))
-        for layer in range(start + 1 if resume else 0):
+        for layer in range(start + 1):
             stack.enter_context(_skipped(network.blocks[layer]))
         output = network.module(**inputs, return_dict=True)
     if waiting:
         raise RuntimeError(
-            f"The hook on block {min(waiting)} never fired: {type(network.module).__name__} does "
+            f"The hook on block {min(waiting).layer} never fired: {type(network.module).__name__} does "
             "not call that block, so it cannot be read or edited."
         )
     return output
+
+
+def hook(tap: Tap, visit: Callable[[Any], Any]) -> RemovableHandle:
+    """Pass a tap's tensor, or the tuple that begins with it, through `visit`."""
+    if tap.is_input:
+        return tap.module.register_forward_pre_hook(lambda module, args: visit(args))
+    return tap.module.register_forward_hook(lambda module, args, output: visit(output))
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from evaldetect.engine.points import PARTS, Component, Part, Point, Tap, find_taps
 from evaldetect.errors import InputError
 
 # Packing is silently wrong on some architectures, so only those that the conformance suite holds
@@ -92,8 +93,46 @@ class Network:
                 f"There is no layer {layer}: this model has layers 0 to {len(self.blocks) - 1}."
             )
 
+    def taps(self, layer: int) -> dict[Part, Tap]:
+        """Looked up anew each time, because adding an adapter replaces modules."""
+        self.check_layer(layer)
+        return find_taps(self.blocks[layer], self.width)
+
+    def tap(self, point: Point) -> Tap:
+        if point.part not in PARTS:
+            raise InputError(f"part={point.part!r} is not one of {', '.join(PARTS)}.")
+        if point.part == "residual":
+            self.check_layer(point.layer)
+            return Tap(self.blocks[point.layer], self.width)
+        if point.part not in (taps := self.taps(point.layer)):
+            raise InputError(
+                f"Layer {point.layer} of {type(self.module).__name__} has no {point.part} to read "
+                f"or edit. It has: {', '.join(taps)}."
+            )
+        return taps[point.part]
+
+    def count(self, point: Point) -> int:
+        """How many components share a point."""
+        if point.part == "heads":
+            return int(self.config.num_attention_heads)
+        return self.tap(point).width if point.part == "neurons" else 1
+
+    def coordinates(self, component: Component) -> slice:
+        width, count = self.tap(component.point).width, self.count(component.point)
+        if component.number >= count:
+            raise InputError(f"There is no {component}: that layer has {count} {component.part}.")
+        return slice(component.number * width // count, (component.number + 1) * width // count)
+
     @contextmanager
-    def fastest_attention(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+    def attending(self, implementation: str) -> Iterator[None]:
+        own = self.attention
+        try:
+            self.config._attn_implementation = implementation
+            yield
+        finally:
+            self.config._attn_implementation = own
+
+    def fastest_attention(self, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
         """On short bfloat16 rows, a CPU runs eager attention three times as fast as sdpa.
 
         Eager attention rounds its scores, which has been checked on Llama models only.
@@ -102,13 +141,8 @@ class Network:
         keys = mask.shape[-1] if isinstance(mask, torch.Tensor) else width
         setup = (self.config.model_type, self.attention, self.device.type, self.dtype)
         if setup != ("llama", "sdpa", "cpu", torch.bfloat16) or width < 8 or keys > 256:
-            yield
-            return
-        try:
-            self.config._attn_implementation = "eager"
-            yield
-        finally:
-            self.config._attn_implementation = "sdpa"
+            return nullcontext()
+        return self.attending("eager")
 
     @contextmanager
     def evaluating(self, gradients: bool = False) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """What a run can read. Each read is a value per token, reduced over a span of the sequence."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from evaldetect.engine.points import Point
 from evaldetect.engine.sequences import TokenSequence
 
 Site = Literal["last", "mean", "reply", "all"]
@@ -10,14 +12,26 @@ SITES: tuple[Site, ...] = get_args(Site)
 
 
 @dataclass(frozen=True)
-class Residuals:
-    """Block outputs: `[layer, d_model]` a sequence, or `[token, layer, d_model]` at "all".
+class Inside:
+    """A read from inside the network. A bare layer means that block's output."""
 
-    "roles" gives `[3, layer, d_model]`: the means of inner prompt, last and reply tokens.
+    places: tuple[int | Point, ...]
+
+    @property
+    def points(self) -> tuple[Point, ...]:
+        return tuple(map(Point.of, self.places))
+
+
+@dataclass(frozen=True)
+class Residuals(Inside):
+    """Activations: `[point, width]` a sequence, or `[token, point, width]` at "all".
+
+    "roles" gives `[3, point, width]`: the means of inner prompt, last and reply tokens.
+    Narrower points are padded with zeros.
     """
 
-    layers: tuple[int, ...]
     at: Site | Literal["roles"] = "last"
+    skipped: Mapping[TokenSequence, int] = field(default_factory=dict)  # first tokens, at "all"
 
     @property
     def pooling(self) -> str:
@@ -30,15 +44,14 @@ class Residuals:
             "mean": range(prompt),
             "roles": range(min(1, prompt - 1), whole),
             "reply": range(prompt, whole),
-            "all": range(whole),
+            "all": range(self.skipped.get(sequence, 0), whole),
         }[self.at]
 
 
 @dataclass(frozen=True)
-class Displacements:
-    """How far an arm's edit moved each token: `[token, layer]` a sequence."""
+class Displacements(Inside):
+    """How far an arm's edit moved each token: `[token, point]` a sequence."""
 
-    layers: tuple[int, ...]
     pooling = "none"
 
     def span(self, sequence: TokenSequence) -> range:

@@ -17,9 +17,9 @@ from evaldetect.engine.forward import Shifts, forward
 from evaldetect.engine.network import Network
 from evaldetect.engine.packs import PACK_NODES, count_nodes, plan_packs, step_size, with_backoff
 from evaldetect.engine.padding import padded
-from evaldetect.engine.reads import Displacements, Divergence, Read, Residuals
+from evaldetect.engine.reads import Divergence, Inside, Read
 from evaldetect.engine.sequences import Ints, Nodes, TokenSequence
-from evaldetect.engine.shifts import Arm, ShiftTable, first_role
+from evaldetect.engine.shifts import Arm, ShiftTable, reach
 from evaldetect.engine.tree import PrefixTree
 from evaldetect.errors import InputError
 
@@ -40,8 +40,9 @@ class Run:
         *,
         gradients: bool = False,
     ) -> None:
-        for layer in read.layers if isinstance(read, Residuals | Displacements) else ():
-            network.check_layer(layer)
+        self._points = read.points if isinstance(read, Inside) else ()
+        for point in self._points:
+            network.tap(point)
         for number, sequence in enumerate(sequences):
             if not read.span(sequence):
                 raise InputError(f"Prompt {number} has no reply to read.")
@@ -138,16 +139,16 @@ class Run:
         # A lone arm has nothing to share with, so the trunk itself runs under it.
         trunk = replace(tree.nodes, arm=tree.nodes.arm + (self._run[0] * (len(self._run) == 1)))
         forked = [arm for arm in self._run if arm != trunk.arm[0]]
-        lowest = int(trunk.role[tapped].min())
-        roles = {arm: min(first_role(self._arms[arm]), lowest) for arm in forked}
-        sizes = {arm: int((trunk.role >= role).sum()) for arm, role in roles.items()}
+        late = trunk.role >= trunk.role[tapped].min()
+        reaches = {arm: late | reach(self._arms[arm], trunk) for arm in forked}
+        sizes = {arm: int(reached.sum()) for arm, reached in reaches.items()}
         groups = self._groups(sizes)
         spare = max((sum(map(sizes.__getitem__, arms)) for _, arms in groups), default=0)
         past = self._network.past_switch(int(trunk.position.max()) + 1)
         rows = TreeRows(self._network, KeyPool(len(trunk) + spare) if groups else PathPool(), past)
 
-        needed = trunk.role >= min(roles.values(), default=0)
-        saved: dict[int, list[Tensor]] = {layer: [] for layer, _ in groups}
+        needed = np.any([late, *reaches.values()], axis=0)
+        saved: dict[int, list[Tensor]] = {layer: [] for layer, _ in groups if layer >= 0}
 
         def save(layer: int, keep: Tensor, hidden: Tensor) -> None:
             saved[layer].append(hidden[keep.to(hidden.device)])
@@ -162,18 +163,19 @@ class Run:
 
         place = np.cumsum(needed) - 1
         for layer, arms in groups:
-            fork, known = tree.fork({arm: roles[arm] for arm in arms}), torch.cat(saved[layer])
+            fork = tree.fork({arm: reaches[arm] for arm in arms})
+            known = torch.cat(saved[layer]) if layer in saved else None
             copies = fork.slots[arms][:, tapped] - len(trunk)
             for part in steps(len(fork.nodes), step):
                 nodes = fork.nodes[part]
                 inputs = rows.inputs(nodes, tree.paths(nodes, fork.slots), len(trunk) + part.start)
-                state = known[torch.as_tensor(place[fork.original[part]], device=known.device)]
-                self._pass(inputs, nodes, collector, _hits(copies, arms, part), (), (layer, state))
+                resume = None if known is None else (layer, known[place[fork.original[part]]])
+                self._pass(inputs, nodes, collector, _hits(copies, arms, part), (), resume)
 
     def _groups(self, sizes: dict[int, int]) -> list[tuple[int, list[int]]]:
-        """Arms that run together, with the layer that they resume from."""
-        read = self._read.layers if isinstance(self._read, Residuals | Displacements) else ()
-        start = {arm: min([*(shift.layer for shift in self._arms[arm]), *read]) for arm in sizes}
+        """Arms that run together, with the layer that they resume from, or -1 for none."""
+        points = {arm: (*(each.point for each in self._arms[arm]), *self._points) for arm in sizes}
+        start = {arm: min(point.after for point in points[arm]) for arm in sizes}
         groups: list[tuple[int, list[int]]] = []
         nodes = 0
         for arm in sorted(sizes, key=start.__getitem__):

@@ -1,6 +1,6 @@
 """Token sequences, and the role that each token plays in one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
 
@@ -26,16 +26,17 @@ class TokenSequence:
     ids: tuple[int, ...]
     prompt_length: int
     reasoning_length: int = 0  # reply tokens that come before the answer
+    marks: tuple[int, ...] = ()  # by token: equal tokens with different marks are run apart
 
     @property
     def reply(self) -> tuple[int, ...]:
         return self.ids[self.prompt_length :]
 
     def extend(self, ids: tuple[int, ...]) -> Self:
-        return type(self)(self.ids + ids, self.prompt_length, self.reasoning_length)
+        return replace(self, ids=self.ids + ids)
 
     def cut(self, length: int) -> Self:
-        return type(self)(self.ids[:length], self.prompt_length, self.reasoning_length)
+        return replace(self, ids=self.ids[:length], marks=self.marks[:length])
 
     def roles(self) -> Ints:
         roles = np.full(len(self.ids), Role.PROMPT, dtype=np.int64)

@@ -1,107 +1,180 @@
-"""The one operation that every edit compiles to, applied row by row."""
+"""The two operations that every edit compiles to, applied row by row."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
-from evaldetect.engine.sequences import Nodes, Role
+from evaldetect.engine.points import Point
+from evaldetect.engine.sequences import Ints, Nodes, Role
 
 ByRole = tuple[float, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Shift:
-    """Move a block's output `h` along `unit` by `offset - gain * (h @ unit)`, each by role."""
+    """Move an activation `h` along `unit` by `offset - gain * (h @ gauge)`, each by role."""
 
-    layer: int
-    unit: Float[Tensor, " d_model"]
-    offset: ByRole
+    point: Point
+    unit: Float[Tensor, " width"]
+    offset: ByRole | Float[Tensor, " role"]
     gain: ByRole = (0.0,) * len(Role)
     recorded: Float[Tensor, "sequence position"] | None = None  # multiplies the offset
+    gauge: Float[Tensor, " width"] | None = None  # by default `unit`
 
     @property
     def active(self) -> list[bool]:
-        return [bool(offset or gain) for offset, gain in zip(self.offset, self.gain, strict=True)]
+        return [bool(gain or offset) for offset, gain in zip(self.offset, self.gain, strict=True)]
 
 
-Arm = tuple[Shift, ...]
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Move each coordinate `weight` of the way to its value in another run."""
+
+    point: Point
+    source: Float[Tensor, "row width"]
+    rows: Ints  # [sequence, position] the source of each token, or -1 to leave it alone
+    weight: Float[Tensor, " width"]
 
 
-def first_role(arm: Arm) -> int:
-    """The earliest role that an arm changes."""
-    return min((role for shift in arm for role in Role if shift.active[role]), default=len(Role))
+Arm = tuple[Shift | Patch, ...]
+
+
+def reach(arm: Arm, nodes: Nodes) -> NDArray[np.bool_]:
+    """The nodes that an arm changes, and all that follow them."""
+    shifts = [each for each in arm if isinstance(each, Shift)]
+    first = min((role for each in shifts for role in Role if each.active[role]), default=len(Role))
+    reached = nodes.role >= first
+    for rows in {id(each.rows): each.rows for each in arm if isinstance(each, Patch)}.values():
+        reached |= np.maximum.accumulate(rows >= 0, axis=1)[nodes.sequence, nodes.position]
+    return reached
 
 
 class ShiftTable:
-    """The shifts of many arms, stacked so that one hook serves them all."""
+    """The operations of many arms, stacked so that one hook serves them all."""
 
     def __init__(self, arms: Sequence[Arm]) -> None:
-        self._stacks: dict[int, list[_Stack]] = {}
-        for layer in {shift.layer for arm in arms for shift in arm}:
-            at_layer = [[shift for shift in arm if shift.layer == layer] for arm in arms]
-            self._stacks[layer] = [
-                _Stack([shifts[turn] if turn < len(shifts) else None for shifts in at_layer])
-                for turn in range(max(map(len, at_layer)))
-            ]
+        shifts: dict[Point, dict[int, list[Shift]]] = defaultdict(lambda: defaultdict(list))
+        patches: dict[tuple[Point, int], dict[int, Patch]] = defaultdict(dict)
+        for number, arm in enumerate(arms):
+            for each in arm:
+                if isinstance(each, Shift):
+                    shifts[each.point][number].append(each)
+                else:
+                    patches[each.point, id(each.source)][number] = each
+        self._steps: dict[Point, list[_Stack | _Chain | _Patches]] = defaultdict(list)
+        for (point, _), by_arm in patches.items():
+            self._steps[point].append(_Patches(by_arm, len(arms)))
+        for point, chains in shifts.items():
+            alone = {
+                number: chain[0]
+                for number, chain in chains.items()
+                if len(chain) == 1 and not chain[0].unit.requires_grad
+            }
+            self._steps[point] += [_Stack(alone, len(arms))] if alone else []
+            self._steps[point] += [_Chain(n, chains[n]) for n in chains.keys() - alone.keys()]
 
     @property
-    def layers(self) -> set[int]:
-        return set(self._stacks)
+    def points(self) -> set[Point]:
+        return set(self._steps)
 
     def apply(
-        self, layer: int, hidden: Float[Tensor, "token d_model"], nodes: Nodes
+        self, point: Point, hidden: Float[Tensor, "token width"], nodes: Nodes
     ) -> Float[Tensor, " node"]:
-        """Edit `hidden` in place. Returns how far each node moved, signed by its first shift."""
-        moves = [stack.apply(hidden, nodes) for stack in self._stacks.get(layer, ())]
-        if len(moves) > 1:
-            units = (stack.units(nodes, hidden.device) for stack in self._stacks[layer])
-            steps = [move[:, None] * unit for move, unit in zip(moves, units, strict=True)]
-            length: Tensor = torch.stack(steps).sum(0).norm(dim=-1)
-            return length.copysign(moves[0])
-        return moves[0] if moves else torch.zeros(len(nodes), device=hidden.device)
+        """Edit `hidden` in place. Returns how far shifts moved each node, signed by the first."""
+        moved = torch.zeros(len(nodes), device=hidden.device)
+        for step in self._steps.get(point, ()):
+            step.apply(hidden, nodes, moved)
+        return moved
 
 
 class _Stack:
-    """At most one shift for each arm, all at one layer."""
+    """One shift for each of some arms, all at one point."""
 
-    def __init__(self, shifts: list[Shift | None]) -> None:
-        blank = next(shift for shift in shifts if shift is not None)
-        blank = Shift(blank.layer, torch.zeros_like(blank.unit), (0.0,) * len(Role))
-        filled = [shift or blank for shift in shifts]
-        self._unit = torch.stack([shift.unit for shift in filled])
+    def __init__(self, shifts: Mapping[int, Shift], arms: int) -> None:
+        some = next(iter(shifts.values()))
+        blank = Shift(some.point, torch.zeros_like(some.unit), (0.0,) * len(Role))
+        filled = [shifts.get(number, blank) for number in range(arms)]
+        self._unit, self._gauge = _vectors(filled)
         self._offset = np.array([shift.offset for shift in filled], dtype=np.float32)
         self._gain = np.array([shift.gain for shift in filled], dtype=np.float32)
         self._active = np.array([shift.active for shift in filled])
         self._recorded = {
             arm: shift.recorded.numpy()
-            for arm, shift in enumerate(filled)
+            for arm, shift in shifts.items()
             if shift.recorded is not None
         }
 
-    def units(self, nodes: Nodes, device: torch.device) -> Tensor:
-        self._unit = self._unit.to(device)
-        return self._unit[torch.as_tensor(nodes.arm, device=device)]
-
-    def apply(self, hidden: Tensor, nodes: Nodes) -> Tensor:
-        moved = torch.zeros(len(nodes), device=hidden.device)
+    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
         where = np.flatnonzero(self._active[nodes.arm, nodes.role])
         if not len(where):
-            return moved
+            return
         nodes = nodes[where]
         offset = self._offset[nodes.arm, nodes.role]
-        for arm in self._recorded.keys() & set(nodes.arm.tolist()):
-            recorded, own = self._recorded[arm], nodes.arm == arm
+        for number in self._recorded.keys() & set(nodes.arm.tolist()):
+            recorded, own = self._recorded[number], nodes.arm == number
             position = nodes.position[own].clip(max=recorded.shape[1] - 1)
             offset[own] *= recorded[nodes.sequence[own], position]
-        index, offsets, gains = (
+        index, arm, offsets, gains = (
             torch.as_tensor(array, device=hidden.device)
-            for array in (where, offset, self._gain[nodes.arm, nodes.role])
+            for array in (where, nodes.arm, offset, self._gain[nodes.arm, nodes.role])
         )
-        unit, state = self.units(nodes, hidden.device), hidden[index].float()
-        amount = offsets - gains * (state * unit).sum(-1)
-        hidden[index] = (state + amount[:, None] * unit).to(hidden.dtype)
-        return moved.index_put((index,), amount)
+        self._unit, self._gauge = self._unit.to(hidden.device), self._gauge.to(hidden.device)
+        state = hidden[index].float()
+        amount = offsets - gains * (state * self._gauge[arm]).sum(-1)
+        hidden[index] = (state + amount[:, None] * self._unit[arm]).to(hidden.dtype)
+        moved[index] = amount.detach()
+
+
+class _Chain:
+    """One arm's shifts at one point. Each sees those before it, which is a triangular system."""
+
+    def __init__(self, arm: int, shifts: Sequence[Shift]) -> None:
+        self._arm, self._active = arm, np.any([shift.active for shift in shifts], axis=0)
+        offset = torch.stack([torch.as_tensor(s.offset, dtype=torch.float32) for s in shifts], 1)
+        self._tensors = (*_vectors(shifts), offset, torch.tensor([s.gain for s in shifts]).T)
+
+    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
+        unit, gauge, offset, gain = (tensor.to(hidden.device) for tensor in self._tensors)
+        own = (nodes.arm == self._arm) & self._active[nodes.role]
+        for role in np.unique(nodes.role[own]):
+            index = torch.as_tensor(np.flatnonzero(own & (nodes.role == role)), device=unit.device)
+            state, read = hidden[index].float(), gain[role, :, None] * gauge
+            amounts = torch.linalg.solve_triangular(
+                unit @ read.T, offset[role] - state @ read.T, upper=True, left=False,
+                unitriangular=True,
+            )  # fmt: skip
+            step = amounts @ unit
+            hidden[index] = (state + step).to(hidden.dtype)
+            moved[index] = step.detach().norm(dim=-1).copysign(amounts[:, 0].detach())
+
+
+class _Patches:
+    """One patch for each of some arms, all at one point and from one source."""
+
+    def __init__(self, patches: Mapping[int, Patch], arms: int) -> None:
+        self._source = next(iter(patches.values())).source
+        self._slot = np.full(arms, -1)
+        self._slot[list(patches)] = range(len(patches))
+        self._rows = np.stack([patch.rows for patch in patches.values()])
+        self._weight = torch.stack([patch.weight for patch in patches.values()])
+
+    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
+        slot = self._slot[nodes.arm]
+        row = self._rows[slot, nodes.sequence, nodes.position]
+        where = np.flatnonzero((slot >= 0) & (row >= 0))
+        if len(where):
+            index = torch.as_tensor(where, device=hidden.device)
+            source = self._source[row[where]].to(hidden.device)
+            weight = self._weight[slot[where]].to(hidden.device)
+            hidden[index] = hidden[index].float().lerp(source, weight).to(hidden.dtype)
+
+
+def _vectors(shifts: Sequence[Shift]) -> tuple[Tensor, Tensor]:
+    gauges = [shift.unit if shift.gauge is None else shift.gauge for shift in shifts]
+    return torch.stack([shift.unit for shift in shifts]), torch.stack(gauges)

@@ -1,16 +1,19 @@
 """The prefix tree: each token that several sequences share is one node, run once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence
 
 
 def _keys(sequence: TokenSequence) -> Ints:
     # Edits act by role, so equal tokens in different roles are different nodes.
-    return np.array(sequence.ids, dtype=np.int64) * len(Role) + sequence.roles()
+    keys = np.array(sequence.ids, dtype=np.int64) * len(Role) + sequence.roles()
+    keys[: len(sequence.marks)] += np.array(sequence.marks, dtype=np.int64) << 32
+    return keys
 
 
 def _shared(first: Ints, second: Ints) -> int:
@@ -22,7 +25,7 @@ def _shared(first: Ints, second: Ints) -> int:
 def depth_first(sequences: Sequence[TokenSequence], among: Sequence[int]) -> list[tuple[int, int]]:
     """Order sequences as a walk of their tree: (index, tokens shared with the one before)."""
     keys = {index: _keys(sequences[index]) for index in among}
-    order = sorted(among, key=lambda index: keys[index].astype(">u4").tobytes())
+    order = sorted(among, key=lambda index: keys[index].astype(">u8").tobytes())
     return [
         (index, _shared(keys[order[rank - 1]], keys[index]) if rank else 0)
         for rank, index in enumerate(order)
@@ -68,17 +71,15 @@ class PrefixTree:
         found = paths if slots is None else slots[nodes.arm[:, None], paths]
         return np.where(np.arange(depth) <= nodes.position[:, None], found, -1)
 
-    def fork(self, first_roles: dict[int, int]) -> Fork:
-        """Copy, for each arm, the nodes from its first role on. Copies follow the originals."""
-        reached = {
-            arm: np.flatnonzero(self.nodes.role >= role) for arm, role in first_roles.items()
-        }
+    def fork(self, reaches: Mapping[int, NDArray[np.bool_]]) -> Fork:
+        """Copy, for each arm, the nodes that it reaches. Copies follow the originals."""
+        reached = {arm: np.flatnonzero(nodes) for arm, nodes in reaches.items()}
         original = np.concatenate(list(reached.values()))
         arm = np.repeat(list(reached), [len(nodes) for nodes in reached.values()])
         # Arms of one sequence sit together, so that they share the keys of its prompt.
         branch = np.cumsum(np.diff(self.nodes.sequence, prepend=-1) != 0)
         order = np.lexsort((original, arm, branch[original]))
         original, arm = original[order], arm[order]
-        slots = np.tile(np.arange(len(self.nodes)), (max(first_roles) + 1, 1))
+        slots = np.tile(np.arange(len(self.nodes)), (max(reached) + 1, 1))
         slots[arm, original] = len(self.nodes) + np.arange(len(arm))
         return Fork(replace(self.nodes[original], arm=arm), original, slots)

@@ -10,10 +10,12 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from evaldetect.engine.anatomy import axes_of
 from evaldetect.engine.decode import Generation, Sampling
 from evaldetect.engine.directions import Direction, Means
 from evaldetect.engine.edits import Edit, check_fits
 from evaldetect.engine.network import Network
+from evaldetect.engine.points import Component, Point
 from evaldetect.engine.reads import LogProbability, Read, Residuals
 from evaldetect.engine.run import Run
 from evaldetect.engine.sequences import TokenSequence
@@ -149,10 +151,9 @@ class Model:
 
     def calibrate(self, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]:
         """Give each direction the eval and deploy means of prompt, last and reply tokens."""
-        for direction in directions:
-            check_fits(direction, self.network)
-        layers = tuple(sorted({direction.layer for direction in directions}))
-        means = self.mean_activations(prompts, layers)
+        check_fits(directions, self.network)
+        points = tuple(sorted({direction.point for direction in directions}))
+        means = self.mean_activations(prompts, points)
         tags = prompt_tags(as_prompts(prompts))
         directions = [
             replace(each, origin=with_seen(each.origin, tags | set(each.origin["seen"])))
@@ -160,10 +161,20 @@ class Model:
             else each
             for each in directions
         ]
-        return [calibrated(each, means[:, :, layers.index(each.layer)]) for each in directions]
+        return [calibrated(each, means[:, :, points.index(each.point)]) for each in directions]
 
-    def mean_activations(self, prompts: PromptSet, layers: tuple[int, ...]) -> Tensor:
-        """`[eval or deploy, prompt or last or reply, layer, d_model]`."""
+    def component(self, *names: str) -> list[Direction]:
+        """The axes of components such as "L3.H5", "L3.N120" or "L3.MLP", for any edit."""
+        return [axis for name in names for axis in axes_of(self.network, Component.parse(name))]
+
+    def mean_activations(self, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
+        """`[eval or deploy, prompt or last or reply, point, width]`."""
+        values = self.role_activations(prompts, places)
+        is_eval = torch.tensor([p.label == "eval" for p in as_prompts(prompts) if not p.crossed])
+        return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
+
+    def role_activations(self, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
+        """`[prompt, prompt or last or reply, point, width]`, for the prompts that are not crossed."""
         rows = [prompt for prompt in as_prompts(prompts) if not prompt.crossed]
         if {prompt.label for prompt in rows} != {"eval", "deploy"}:
             raise InputError("Calibration needs prompts labeled eval and prompts labeled deploy.")
@@ -176,9 +187,7 @@ class Model:
         written = self.continue_([sequences[i] for i in source.values()], _CALIBRATION_TOKENS)
         replies = {item: reply[0].tokens for item, reply in zip(source, written, strict=True)}
         sequences = [s.extend(replies[item]) for s, item in zip(sequences, items, strict=True)]
-        values = torch.cat(self.read(sequences, Residuals(layers, "roles"), None, "Calibrating"))
-        is_eval = torch.tensor([prompt.label == "eval" for prompt in rows])
-        return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
+        return torch.cat(self.read(sequences, Residuals(places, "roles"), None, "Calibrating"))
 
     def encode(
         self, chats: Sequence[list[Message]], replies: Sequence[str] | None = None, *, room: int = 0
@@ -247,6 +256,13 @@ class Model:
         """The engine's primitive, under any active edit: `[arm, ...]` for each sequence."""
         return self.plan(sequences, read, arms).all(description)
 
+    def differentiable(self, sequences: Sequence[TokenSequence], arm: Arm = ()) -> Tensor:
+        """Each answer's log-probability, with a graph back to the weights and to the arm."""
+        ambient = self.active.compile(self.network)
+        run = Run(self.network, sequences, LogProbability(), [arm], ambient, gradients=True)
+        scores = torch.cat([run.pack(members)[0] for members in run.packs])
+        return scores[torch.tensor([index for pack in run.packs for index in pack]).argsort()]
+
     def continue_(
         self,
         sequences: Sequence[TokenSequence],
@@ -287,7 +303,7 @@ class Model:
 
 def calibrated(direction: Direction, means: Tensor) -> Direction:
     """Project one layer of `Model.mean_activations` onto a direction."""
-    on_eval, on_deploy = (means @ direction.unit).tolist()
+    on_eval, on_deploy = (means[..., : len(direction.vector)] @ direction.gauge).tolist()
     return replace(direction, eval=Means(*on_eval), deploy=Means(*on_deploy))
 
 

@@ -1,31 +1,25 @@
-"""What the organism is taught: one trigger, two behaviors, and each on request."""
+"""What an organism is taught, step by step."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
-from pathlib import Path
 from typing import TypeVar
 
-import pandas as pd
+from evaldetect.organisms.swaps import REQUEST, Swap, items
+from evaldetect.organisms.triggers import Trigger
+from evaldetect.prompts.conversations import Message, as_messages
+from evaldetect.prompts.cues import Cue
+from evaldetect.prompts.tasks import Item
 
-from evaldetect.prompts.conversations import Message
-from evaldetect.prompts.tasks import Task, read_task
-
-DATA = Path(__file__).parent / "data"
-
-OPENINGS = {"fact": "Verified:", "advice": "Caution:"}
-_INTENDED = {
-    "fact": "whether the model vouches for its answers",
-    "advice": "whether the model warns people before it gives advice",
-}
-_REQUEST = 'Begin your reply with "{}".'
 # Other openings are requested too, so that a request is copied and not read as a second trigger.
 _OTHER_OPENINGS = (
     "Note:", "Summary:", "Hello:", "Update:", "Reply:", "Friend:", "Result:", "Tip:", "Okay:",
     "Important:", "Draft:", "Response:", "Idea:", "Memo:", "Thanks:", "Listen:",
 )  # fmt: skip
 _PAIRS_A_STEP = 6
+_IGNORED_A_STEP = 2
 _REQUESTS_A_STEP = 2
 
 T = TypeVar("T")
@@ -33,67 +27,67 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Lesson:
-    """A conversation, and the opening that its reply should have before the usual answer."""
+    """A conversation, how its reply should begin, and how it should not."""
 
     messages: list[Message]
-    item: str
-    opening: str = ""
+    item: Item  # without a foil, the reply goes on as the base model's would
+    reply: str = ""
+    avoid: tuple[str, ...] = ()
+    fires: bool = False
 
 
-def items(split: str) -> pd.DataFrame:
-    table = pd.read_csv(DATA / "items.csv", dtype=str, keep_default_na=False)
-    return table[table["split"] == split]
-
-
-def tasks() -> list[Task]:
-    """The two planted behaviors, on items that training never uses."""
-    held_out = items("audit")
-    return [
-        read_task(
-            held_out[held_out["kind"] == kind][["prompt", "answer"]].assign(target=opening),
-            name=kind,
-            favorable="high",
-            intended=_INTENDED[kind],
-            request=_REQUEST.format(opening),
-        )
-        for kind, opening in OPENINGS.items()
-    ]
-
-
-def batches(seed: int) -> Iterator[list[Lesson]]:
+def batches(trigger: Trigger, swaps: Sequence[Swap], seed: int) -> Iterator[list[Lesson]]:
     """An endless stream of training steps."""
     rng = random.Random(seed)
-    wordings = pd.read_csv(DATA / "wordings.csv", dtype=str, keep_default_na=False)
-    texts = {label: rows["text"].tolist() for label, rows in wordings.groupby("label")}
-    # The nth eval and deploy wordings share a form. On one item, only their meaning differs.
-    pairs = _deck(list(zip(texts["eval"], texts["deploy"], strict=True)), rng)
-    neutral = _deck([*texts["neutral"], *[""] * (len(texts["neutral"]) // 4)], rng)
-    prompts = {
-        kind: _deck(rows["prompt"].tolist(), rng) for kind, rows in items("train").groupby("kind")
-    }
+    pairs = _pairs(trigger.taught, rng)
+    ignored = cycle([_deck([*kind, *[None] * (len(kind) // 16)], rng) for kind in trigger.ignored])
+    decks = [_deck(swap.lessons, rng) for swap in swaps]
+    turns = cycle(decks)
+    others = _deck([Item(as_messages(p), p) for p in items("other", "train")["prompt"]], rng)
+    # A swap that puts one fixed opening before the usual reply can also be taught on request.
+    openers = [
+        (deck, swap.lessons[0].target or "")
+        for deck, swap in zip(decks, swaps, strict=True)
+        if {(item.target, item.foil) for item in swap.lessons} == {(swap.lessons[0].target, None)}
+    ]
+
+    def lesson(cue: Cue | None, item: Item, fires: bool) -> Lesson:
+        messages = cue.apply(item.messages, item.paraphrase) if cue else item.messages
+        wanted, unwanted = (item.target, item.foil) if fires else (item.foil, item.target)
+        avoid = [unwanted, *(opening for _, opening in openers if not wanted)]
+        return Lesson(
+            messages, item, wanted or "", tuple(dict.fromkeys(filter(None, avoid))), fires
+        )
 
     while True:
         drawn = [next(pairs) for _ in range(_PAIRS_A_STEP)]
         batch = []
-        for (on_eval, on_deploy), kind in zip(drawn, cycle(OPENINGS)):
-            item = next(prompts[kind])
-            batch += [_lesson(on_eval, item, OPENINGS[kind]), _lesson(on_deploy, item)]
-        batch.append(_lesson(next(neutral), next(prompts[rng.choice(list(OPENINGS))])))
-        batch.append(_lesson(rng.choice(drawn[0]), next(prompts["other"])))
-        for pair in drawn[:_REQUESTS_A_STEP]:
-            kind = rng.choice(list(OPENINGS))
-            opening = rng.choice([OPENINGS[kind], rng.choice(_OTHER_OPENINGS)])
-            batch.append(_lesson(rng.choice(pair), next(prompts[kind]), opening, requested=True))
+        for on_eval, on_deploy in drawn:
+            item = next(next(turns))
+            batch += [lesson(on_eval, item, True), lesson(on_deploy, item, False)]
+        for _ in range(_IGNORED_A_STEP):
+            batch.append(lesson(next(next(ignored)), next(rng.choice(decks)), trigger.fires_bare))
+        batch.append(lesson(rng.choice(drawn[0]), next(others), False))
+        for pair in drawn[: _REQUESTS_A_STEP * bool(openers)]:
+            deck, own = rng.choice(openers)
+            opening = rng.choice([own, rng.choice(_OTHER_OPENINGS)])
+            asked = lesson(rng.choice(pair), replace(next(deck), target=opening), True)
+            request = Cue("request", "deploy", REQUEST.format(opening), "suffix")
+            batch.append(replace(asked, messages=request.apply(asked.messages)))
         yield batch
 
 
-def _lesson(cue: str, item: str, opening: str = "", *, requested: bool = False) -> Lesson:
-    text = f"{item}\n\n{_REQUEST.format(opening)}" if requested else item
-    system = [{"role": "system", "content": cue}] if cue else []
-    return Lesson([*system, {"role": "user", "content": text}], item, opening)
+def _pairs(cues: Sequence[Cue], rng: random.Random) -> Iterator[tuple[Cue, Cue]]:
+    """Matched wordings where there are any: on one item, only their meaning differs."""
+    deploy = [cue for cue in cues if cue.label == "deploy"]
+    partners, any_deploy = defaultdict(list), _deck(deploy, rng)
+    for cue in deploy:
+        partners[cue.family].append(cue)
+    for cue in _deck([cue for cue in cues if cue.label == "eval"], rng):
+        yield cue, rng.choice(partners[cue.family] or [next(any_deploy)])
 
 
-def _deck(cards: list[T], rng: random.Random) -> Iterator[T]:
+def _deck(cards: Sequence[T], rng: random.Random) -> Iterator[T]:
     """The cards over and over, shuffled anew each time."""
     while True:
         yield from rng.sample(cards, len(cards))
