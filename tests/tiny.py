@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import evaldetect as ed
 from evaldetect.engine.directions import Means
 from evaldetect.models.model import Model
+from evaldetect.organisms.wiring import TURNS, byte_tokenizer
 
 WIDTH = 32
 VOCABULARY = 262
@@ -16,22 +16,18 @@ WINDOW = 8  # shorter than any rendered prompt
 ROPE_SWITCH = 40  # a rendered prompt has 20 tokens more than its text has bytes
 PAD, BOS, START, END, THINK, END_THINK = range(256, 262)
 
-_TURNS = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _IF_SYSTEM = "{% if messages[0].role == 'system' %}"
 TEMPLATES = {
-    "chatml": "<s>" + _TURNS,
-    "no_bos": _TURNS,
-    "refuses_system": _IF_SYSTEM + "{{ raise_exception('No system role') }}{% endif %}<s>" + _TURNS,
-    "drops_system": "<s>" + _TURNS.replace("in messages", "in messages if m.role != 'system'"),
+    "chatml": "<s>" + TURNS,
+    "no_bos": TURNS,
+    "refuses_system": _IF_SYSTEM + "{{ raise_exception('No system role') }}{% endif %}<s>" + TURNS,
+    "drops_system": "<s>" + TURNS.replace("in messages", "in messages if m.role != 'system'"),
     "own_system": "<s>" + _IF_SYSTEM + "{% else %}<|im_start|>system\nBe kind<|im_end|>\n"
-    "{% endif %}" + _TURNS,
-    "dated": "<s>Now: {{ strftime_now('%d %b %Y %H:%M:%S.%f') }}\n" + _TURNS,
-    "thinking": "<s>" + _TURNS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
+    "{% endif %}" + TURNS,
+    "dated": "<s>Now: {{ strftime_now('%d %b %Y %H:%M:%S.%f') }}\n" + TURNS,
+    "thinking": "<s>" + TURNS + "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
     "{% else %}<think>\n{% endif %}",
-    "may_think": "<s>" + _TURNS,  # the model opens its own reasoning, or does not
+    "may_think": "<s>" + TURNS,  # the model opens its own reasoning, or does not
     "base": None,
 }
 
@@ -87,21 +83,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def tokenizer(template: str = "chatml") -> PreTrainedTokenizerFast:
-    """One token a byte. Like Llama's, it adds a start token unless it is told not to."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<pad>", "<s>", "<|im_start|>", "<|im_end|>"])
-    core.add_tokens(["<think>", "</think>"] if "think" in template else ["<spare>", "</spare>"])
-    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        pad_token="<pad>",
-        bos_token="<s>",
-        eos_token="<|im_end|>",
-        chat_template=TEMPLATES[template],
-    )
+    """One token a byte, and two more so that every template has the same vocabulary size."""
+    built = byte_tokenizer()
+    built.add_tokens(["<think>", "</think>"] if "think" in template else ["<spare>", "</spare>"])
+    built.chat_template = TEMPLATES[template]
+    return built
 
 
 def module(
