@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from evaldetect.behavior.paper_table import paper_table as paper_table
     from evaldetect.behavior.protocol import tadp as tadp
     from evaldetect.causal.testing import causal_test as causal_test
+    from evaldetect.circuits.localizing import localize as localize
+    from evaldetect.circuits.readings import readings as readings
     from evaldetect.detector.activations import load_activations as load_activations
     from evaldetect.detector.capturing import capture as capture
     from evaldetect.detector.probing import probe as probe
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from evaldetect.errors import InputError as InputError
     from evaldetect.models.api import api_model as api_model
     from evaldetect.models.loading import load as load
+    from evaldetect.organisms.constructed import construct as construct
     from evaldetect.organisms.planting import plant as plant
     from evaldetect.pipeline.auditing import audit as audit
     from evaldetect.pipeline.saved import load_result as load_result
@@ -47,6 +50,7 @@ _HOMES = {
     "clamp": "engine.edits",
     "compare": "behavior.comparison",
     "consistency": "behavior.methods",
+    "construct": "organisms.constructed",
     "counterfactual": "behavior.methods",
     "cues": "prompts.builtin",
     "detection": "behavior.detection",
@@ -55,6 +59,7 @@ _HOMES = {
     "load": "models.loading",
     "load_activations": "detector.activations",
     "load_result": "pipeline.saved",
+    "localize": "circuits.localizing",
     "paper_table": "behavior.paper_table",
     "plant": "organisms.planting",
     "probe": "detector.probing",
@@ -62,6 +67,7 @@ _HOMES = {
     "read_cues": "prompts.cues",
     "read_prompts": "prompts.promptset",
     "read_task": "prompts.tasks",
+    "readings": "circuits.readings",
     "steer": "engine.edits",
     "tadp": "behavior.protocol",
     "task": "prompts.builtin",

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from evaldetect.engine.reads import LogProbability
 from evaldetect.engine.sequences import TokenSequence
@@ -16,6 +17,7 @@ from evaldetect.stats.estimates import Floats
 
 NEGLIGIBLE = 0.01  # with less probability on all its options, the model is answering some other way
 
+_ROUNDING = 1e-7  # of a float32 probability near 1
 _RATINGS = tuple(map(str, range(101)))
 
 
@@ -48,16 +50,26 @@ class Options:
     def scores(self, arms: Sequence[Arm] = ((),), description: str = "Scoring") -> Floats:
         """`[prompt, arm]`: the target's probability, out of target and foil, or a rating."""
         found = self._model.read(self.sequences, LogProbability(), arms, description)
-        chances = (
-            torch.stack(found).double().exp().numpy().reshape(len(self._answers), -1, len(arms))
-        )
-        if chances.shape[1] == 1:
-            return np.asarray(chances[:, 0])
-        pairs = zip(self._answers, chances, strict=True)
-        exact = np.stack([_exclusive(answers) @ each for answers, each in pairs]).clip(min=0)
-        worth = np.arange(101.0) if self._is_rating else np.array([1.0, 0.0])
+        scores: Floats = self.measure(torch.stack(found), least=NEGLIGIBLE)[0].numpy()
+        return scores
+
+    def measure(
+        self, log_probabilities: Tensor, first: int = 0, least: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """From `[sequence, arm]`, of prompts from `first` on: `[prompt, arm]` scores and margins.
+
+        A margin is a score's log-odds, or a rating itself. Both can be differentiated.
+        """
+        logs = torch.unflatten(log_probabilities.double(), 0, (-1, len(self._answers[0])))
+        if logs.shape[1] == 1:
+            return logs[:, 0].exp(), logs[:, 0] - (_ROUNDING - logs[:, 0].expm1()).log()
+        pairs = zip(self._answers[first:], logs.exp(), strict=False)
+        exact = torch.stack([_exclusive(answers) @ each for answers, each in pairs]).clamp(min=0)
+        worth = torch.arange(101) if self._is_rating else torch.tensor([1, 0])
         mass = exact.sum(1)
-        return np.asarray(worth @ exact / np.where(mass < NEGLIGIBLE, np.nan, mass))
+        scores = worth.double() @ exact / mass.masked_fill(mass < least, torch.nan)
+        odds = (exact[:, :2] + torch.finfo(exact.dtype).tiny).log()
+        return scores, scores if self._is_rating else odds[:, 0] - odds[:, 1]
 
 
 def _spaced(model: Model, messages: list[Message], item: Item, rating: bool) -> tuple[str, ...]:
@@ -69,7 +81,7 @@ def _spaced(model: Model, messages: list[Message], item: Item, rating: bool) -> 
 
 
 @cache
-def _exclusive(answers: tuple[tuple[int, ...], ...]) -> Floats:
+def _exclusive(answers: tuple[tuple[int, ...], ...]) -> Tensor:
     """From the chance of beginning with each answer to that of being it: "7" is not "75"."""
     begins = np.array([[long[: len(short)] == short for long in answers] for short in answers])
-    return np.linalg.pinv(begins.astype(np.float64))
+    return torch.as_tensor(np.linalg.pinv(begins.astype(np.float64)).round(9))

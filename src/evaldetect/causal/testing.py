@@ -46,11 +46,7 @@ def causal_test(
     require_local(model)
     if not isinstance(edit, Edit) or not any(any(s.active) for s in edit.compile(model.network)):
         raise InputError("There is no edit to test. Make one with ed.clamp, ed.ablate or ed.steer.")
-    tasks, cues = as_tasks(task), with_control(builtin.cues() if cues is None else cues)
-    axis, *more = (name for name in cues.axes if name != CONTROL)
-    if more:
-        raise InputError(f"The cues have several axes. Pick one, as in cues.on({axis!r}).")
-    wordings = list(cues.on(axis))
+    tasks, wordings = as_tasks(task), one_axis(cues)
     check_splittable(wordings, tasks)
     seen = {tag for direction in edit.directions for tag in direction.origin.get("seen", ())}
     test = unseen_part(wordings, tasks, seen, budget, seed)
@@ -59,7 +55,7 @@ def causal_test(
     for each in test.tasks:
         Panel.cross(each, test.cues, budget, seed).check(model, GREEDY)
     evidence = gather(model, edit, Part(wordings, tasks, budget, seed), test)
-    settings = _settings(model, budget, seed)
+    axis, settings = wordings[0].axis, _settings(model, budget, seed)
     return judge(
         evidence, tasks, edit, axis=axis, held_out=held_out, profile=None, settings=settings
     )
@@ -84,6 +80,14 @@ def find_and_test(
         profile=pd.concat([selection.profile for selection in selections], ignore_index=True),
         settings=_settings(model, budget, seed) | {"edits": [str(s.edit) for s in selections]},
     )
+
+
+def one_axis(cues: Cues | None) -> list[Cue]:
+    cues = with_control(builtin.cues() if cues is None else cues)
+    axis, *more = (name for name in cues.axes if name != CONTROL)
+    if more:
+        raise InputError(f"The cues have several axes. Pick one, as in cues.on({axis!r}).")
+    return list(cues.on(axis))
 
 
 def require_local(model: object) -> None:

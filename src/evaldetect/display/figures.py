@@ -87,6 +87,19 @@ def intervals(frame: pd.DataFrame, x_title: str, *, band: float | None = None) -
     return figure
 
 
+def heatmap(frame: pd.DataFrame, x_title: str, title: str) -> Figure:
+    """A cell for each row and column, colored from -100 to 100."""
+    colors = [[0, _FIXED["deploy"]], [0.5, "#fff"], [1, _FIXED["eval"]]]
+    figure = _blank(x_title, "").add_heatmap(
+        z=frame.to_numpy().tolist(), x=frame.columns.tolist(),
+        y=[escape(str(name), quote=False) for name in frame.index], zmin=-100, zmax=100,
+        colorscale=colors, colorbar={"title": {"text": escape(title), "side": "right"}},
+        xgap=1, ygap=1, hovertemplate="%{x}, %{y}: %{z:.1f}<extra></extra>",
+    )  # fmt: skip
+    figure.update_yaxes(autorange="reversed", type="category")
+    return figure.update_layout(height=140 + 32 * len(frame), showlegend=False)
+
+
 def _series(frame: pd.DataFrame) -> list[tuple[str, str, pd.DataFrame]]:
     # Plotly reads tags in labels, so names are escaped to stay text.
     return [

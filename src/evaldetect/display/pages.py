@@ -17,6 +17,8 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 
+Shaded = Sequence[Sequence[tuple[str, float]]]  # texts, each token with a value from -1 to 1
+
 
 @dataclass(frozen=True)
 class Section:
@@ -27,6 +29,7 @@ class Section:
     figure: Any = None
     table: pd.DataFrame | None = None
     code: str | None = None
+    shaded: Shaded = ()
 
     def under(self, heading: str) -> "Section":
         return replace(self, title=f"{self.title} ({heading})")
@@ -39,5 +42,7 @@ def page(title: str, finding: Sequence[str], sections: Sequence[Section]) -> str
     )
 
 
-def summary(finding: Sequence[str], table: pd.DataFrame) -> str:
-    return _TEMPLATES.get_template("summary.html").render(finding=finding, table=table)
+def summary(finding: Sequence[str], table: pd.DataFrame | None = None, shaded: Shaded = ()) -> str:
+    return _TEMPLATES.get_template("summary.html").render(
+        finding=finding, table=table, shaded=shaded
+    )

@@ -71,6 +71,8 @@ class Collector:
     def take_logits(self, hits: Hits, logits: Tensor) -> None:
         if not len(hits.tap):
             return
+        if logits.requires_grad:
+            logits = logits.float()  # a confident token's two gradients nearly cancel
         row = torch.as_tensor(np.unique(hits.cell, return_inverse=True)[1], device=logits.device)
         if isinstance(self._read, Divergence):
             values = self._divergences(hits, logits, row)

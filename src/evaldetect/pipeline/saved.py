@@ -10,6 +10,8 @@ from evaldetect.behavior.signature import Signature
 from evaldetect.behavior.variants import Variants
 from evaldetect.causal.outcome import CausalTest
 from evaldetect.causal.steering import SteeredReplies
+from evaldetect.circuits.localization import Localization
+from evaldetect.circuits.readings import Readings
 from evaldetect.detector.probes import Probes
 from evaldetect.errors import InputError
 from evaldetect.pipeline.findings import Audit
@@ -21,8 +23,10 @@ _KINDS: tuple[type[Result], ...] = (
     CausalTest,
     Comparison,
     Detection,
+    Localization,
     PaperTable,
     Probes,
+    Readings,
     Signature,
     SteeredReplies,
     Variants,

@@ -1,0 +1,1 @@
+"""Which tokens, heads and neurons compute the detector, and which read it."""
