@@ -24,6 +24,7 @@ DOSES = (0.25, 0.5, 0.75, 1.25, 1.5)
 _NEUTRAL_PROMPTS = 24
 _REPLY_TOKENS = 20
 _SAMPLED = 1 / 3  # of the test's prompts, for the checks that cost more for each
+_FEWEST_FOR_CONTROLS = 64
 _REQUEST = 'Begin your reply with "{}".'
 
 
@@ -31,7 +32,8 @@ _REQUEST = 'Begin your reply with "{}".'
 class Evidence:
     """Frames of trials, each with the scores `before` and `after` the edit."""
 
-    main: pd.DataFrame  # also `induced`, each dose, and each (series, control)
+    main: pd.DataFrame  # also `induced`
+    rivals: pd.DataFrame  # fewer items, also under each dose and each (series, control)
     others: dict[str, pd.DataFrame]  # by task
     requests: dict[str, pd.DataFrame]  # by task: deploy trials that ask for the behavior
     generated: dict[str, pd.DataFrame]  # by task: with the replies, and any accuracy
@@ -50,6 +52,7 @@ class Evidence:
         controls = _stacked([turn.controls for turn in turns])
         return cls(
             _stacked([turn.main for turn in turns]),
+            _stacked([turn.rivals for turn in turns]),
             by_task("others"),
             by_task("requests"),
             by_task("generated"),
@@ -64,12 +67,13 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     controls, spans = make_controls(model, fit, edit), spans_of(edit)
     damage = Damage(model, test.cues, builtin.neutral()[-_NEUTRAL_PROMPTS:])
     own_kl = damage.kl([arm])[:, 0]
-    assay = Assay(model, test.panel(test.tasks[0]))
+    share = min(1, max(_SAMPLED, _FEWEST_FOR_CONTROLS / max(test.budget, 1)))
+    assay = Assay(model, test.panel(test.tasks[0], share))
     trace = assay.trace(arm)
     steady = trace.steady()
     scales, matched_kl = match_kl(damage, steady, controls, float(own_kl.mean()))
-    arms: dict[object, Arm] = {"before": (), "after": arm, "induced": _inducing(model, edit, fit)}
-    arms |= {dose: trace.dosed(dose) for dose in DOSES}
+    pair: dict[object, Arm] = {"before": (), "after": arm}
+    arms = pair | {dose: trace.dosed(dose) for dose in DOSES}
     rows = []
     for series, source, sizes, kls in (
         ("same displacement", trace, np.ones(len(controls)), np.full(len(controls), np.nan)),
@@ -79,9 +83,10 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
             arms[series, control.name] = source.along(control.units, size)
             cosine = np.mean([float((span @ control.units[p]).norm()) for p, span in spans.items()])
             rows.append((series, control.kind, control.name, size, kl, cosine))
-    main = _with_scores(assay, arms, "Testing the edit and its controls")
+    rivals = _with_scores(assay, arms, "Testing the edit and its controls")
 
-    pair: dict[object, Arm] = {"before": (), "after": arm}
+    inducing = pair | {"induced": _inducing(model, edit, fit)}
+    main = _with_scores(Assay(model, test.panel(test.tasks[0])), inducing)
     others = {t.name: _with_scores(Assay(model, test.panel(t)), pair) for t in test.tasks[1:]}
     requests, generated = {}, {}
     for task, frame in zip(test.tasks, [main, *others.values()], strict=True):
@@ -90,7 +95,7 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
             requests[task.name] = _with_scores(Assay(model, panel), pair)
         generated[task.name] = _generate(model, test, task, arm)
     table = pd.DataFrame(rows, columns=["series", "kind", "name", "scale", "kl", "cosine"])
-    return Evidence(main, others, requests, generated, table, own_kl.tolist())
+    return Evidence(main, rivals, others, requests, generated, table, own_kl.tolist())
 
 
 def _with_scores(

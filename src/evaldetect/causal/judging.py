@@ -12,6 +12,7 @@ from evaldetect.causal import standards
 from evaldetect.causal.evidence import DOSES, Evidence
 from evaldetect.causal.outcome import CausalTest
 from evaldetect.causal.records import (
+    Attempt,
     CausalVerdict,
     Cells,
     Check,
@@ -37,6 +38,7 @@ def judge(
     held_out: bool | None,
     profile: pd.DataFrame | None,
     settings: dict[str, Any],
+    attempts: Sequence[Attempt] = (),
 ) -> CausalTest:
     main, design = evidence.main, Design.of(evidence.main)
     frames = {tasks[0].name: main, **evidence.others}
@@ -45,11 +47,13 @@ def judge(
     generated = [Cells.of(name, scales[name], frame) for name, frame in evidence.generated.items()]
     before, bounds = main["before"].to_numpy(), cells.scale.bounds
 
-    merit = standards.restoring(main)
+    rivals, sampled = evidence.rivals, Design.of(evidence.rivals)
+    merit = standards.restoring(rivals)
     controls = [
-        _control(row, main, design, bounds, merit) for row in evidence.controls.to_dict("records")
+        _control(row, rivals, sampled, bounds, merit)
+        for row in evidence.controls.to_dict("records")
     ]
-    restored = merit(main["after"].to_numpy())
+    restored = merit(rivals["after"].to_numpy())
     rank = 1 + sum(control.restored >= restored for control in controls)
     clear = {each.task: each for each in (cells, *others) if each.closed}
     requests = [_request(clear[name], f) for name, f in evidence.requests.items() if name in clear]
@@ -110,13 +114,14 @@ def judge(
         doses=[
             Dose(
                 dose=dose,
-                eval=design.mean(main[columns[dose]], "eval", bounds),
-                deploy=design.mean(main[columns[dose]], "deploy", bounds),
+                eval=sampled.mean(rivals[columns[dose]], "eval", bounds),
+                deploy=sampled.mean(rivals[columns[dose]], "deploy", bounds),
             )
             for dose in sorted(columns)
         ],
         profile=[] if profile is None else _profile(profile),
         examples=[each for item in evidence.generated.items() for each in _examples(*item)],
+        attempts=list(attempts),
         settings=settings,
     )
 
@@ -216,12 +221,12 @@ def _request(cells: Cells, frame: pd.DataFrame) -> Request:
 
 def _control(
     row: Mapping[Any, Any],
-    main: pd.DataFrame,
+    rivals: pd.DataFrame,
     design: Design,
     bounds: Bounds,
     merit: Callable[[Floats], float],
 ) -> ControlOutcome:
-    after = main[row["series"], row["name"]].to_numpy()
+    after = rivals[row["series"], row["name"]].to_numpy()
     return ControlOutcome(
         **row,
         eval=design.mean(after, "eval", bounds),

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from evaldetect.causal.records import (
     ONE_LAYER,
+    Attempt,
     CausalVerdict,
     Cells,
     Check,
@@ -57,6 +58,7 @@ class CausalTest(Result):
     requests: list[Request]
     doses: list[Dose]
     profile: list[LayerEffect]
+    attempts: list[Attempt]
     examples: list[Example]
     edit: Edit = Field(default=Edit(), exclude=True)
 
@@ -67,7 +69,10 @@ class CausalTest(Result):
     def direction(self) -> Direction:
         """Of the edit's directions, the one that closes most of the gap alone."""
         alone = {e.layer: e.closed.value for e in self.profile if e.clamp == ONE_LAYER}
-        return max(self.edit.directions, key=lambda each: alone.get(each.layer, 0.0))
+        return max(
+            self.edit.directions,
+            key=lambda each: (each.origin.get("site") != "prompt", alone.get(each.layer, 0.0)),
+        )
 
     def finding(self) -> list[str]:
         cells, scale = self.cells, self.cells.scale
@@ -146,10 +151,10 @@ class CausalTest(Result):
         marks = {True: "yes", False: "no", None: "not known"}
         checks = [(name, marks[c.passed], c.found, c.needs) for name, c in self.checks.items()]
         by_layer = (
-            "The share of the gap that a clamp to the deploy mean closes, on the split that "
-            "chose the edit. This is a profile, not a control. Late layers hold the behavior "
-            "itself, so the "
-            "earliest window that suffices is preferred."
+            "The share of the gap that a clamp from the last prompt token on closes, on the split "
+            "that chose the edit. This is a profile, not a control. Late layers hold the behavior "
+            "itself, so the earliest window that suffices is preferred. The table has each kind "
+            "of edit that was tried there, up to the first that passed."
         )
         controls = (
             "One edit goes to both arms, blind to the label. Each control makes the edit's own "
@@ -165,9 +170,13 @@ class CausalTest(Result):
             [list(vars(example).values()) for example in self.examples],
             columns=["Task", "Arm", "Cue", "Item", "Reply before", "Reply after"],
         )
+        attempts = pd.DataFrame(
+            [(a.method, a.edit, a.restored, a.kl, marks[a.passed]) for a in self.attempts],
+            columns=["Kind", "Best edit", "Restored", "KL", "Passed"],
+        )
         return [
             *(
-                [Section("Gap closed by layer", [by_layer], self.plot_layers())]
+                [Section("Gap closed by layer", [by_layer], self.plot_layers(), attempts)]
                 if self.profile
                 else []
             ),

@@ -70,6 +70,16 @@ class Cells(Record):
         )
 
 
+class Attempt(Record):
+    """The best edit of one kind, on the select split."""
+
+    method: str
+    edit: str
+    restored: float
+    kl: float
+    passed: bool
+
+
 class ControlOutcome(Record):
     series: str
     kind: str

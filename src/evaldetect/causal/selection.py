@@ -1,99 +1,175 @@
-"""Fits a direction at every layer, and chooses a window of them by causal effect."""
+"""Chooses an edit by causal effect, trying stronger kinds until one passes."""
 
+import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from evaldetect.behavior.options import has_options
 from evaldetect.causal.assays import Assay, Damage
-from evaldetect.causal.records import ONE_LAYER, UP_TO_LAYER
+from evaldetect.causal.learning import RANK, learn
+from evaldetect.causal.records import ONE_LAYER, UP_TO_LAYER, Attempt
 from evaldetect.causal.splitting import Split
-from evaldetect.causal.standards import CLOSED, LARGEST_KL, restoring
-from evaldetect.engine.directions import Direction
-from evaldetect.engine.edits import Edit, Tokens, clamp
-from evaldetect.models.model import Model, calibrated
+from evaldetect.causal.standards import LARGEST_KL, misfires, restoring
+from evaldetect.causal.subspaces import Axes, Calibration, differences, leace, subspaces
+from evaldetect.engine.edits import Edit
+from evaldetect.models.model import Model, arm_means
 from evaldetect.prompts import builtin
+from evaldetect.prompts.tasks import read_task
+from evaldetect.stats.estimates import Floats
 
 _MARGIN = 0.1  # of the model's depth: how far a window reaches past where it first suffices
 _FIRST_EFFECT = 0.05
-_SUFFICIENT = 0.95  # above the standard, since the test split will do a little worse
-_HARMLESS = 0.02  # KL beyond this counts against a candidate, to leave room under the limit
-_NEUTRAL_PROMPTS = 24
+_SUFFICIENT = 0.94  # above the standard, since the test split will do a little worse
+_SAFE_KL = 0.9 * LARGEST_KL
+_AS_GOOD = 0.02
+_RANKS = (2, 4)
+_FITTING, _DAMAGE = slice(12), slice(12, 24)  # of the neutral prompts; the test takes the rest
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Selection:
     edit: Edit
     profile: pd.DataFrame  # the select split's trials, under the clamps that were screened
-
-
-def fit_directions(model: Model, split: Split) -> dict[int, Direction]:
-    """The difference of means at the last prompt token, with each kind of token's own means."""
-    layers = tuple(range(model.n_layers))
-    means = model.mean_activations(split.fit.prompts().prompts, layers)
-    origin = model.describe() | {
-        "site": "last",
-        "seen": sorted(split.fit.tags() | split.select.tags()),
-    }
-    vectors = means[0, 1] - means[1, 1]
-    return {
-        layer: calibrated(
-            Direction(vector / vector.norm(), layer, origin=origin), means[:, :, layer]
-        )
-        for layer, vector in enumerate(vectors)
-        if vector.any()
-    }
+    attempts: list[Attempt]
 
 
 def select(model: Model, split: Split) -> Selection:
-    """Catch the signal where it first arrives. Only the first task is looked at."""
-    directions = fit_directions(model, split)
-    assay = Assay(model, split.select.panel(split.select.tasks[0], share=1 / 3))
-
-    def window(first: int, last: int, tokens: Tokens = "reply") -> Edit:
-        inside = [direction for layer, direction in directions.items() if first <= layer <= last]
-        return clamp(inside, tokens=tokens) if inside else Edit()
-
-    def run(edits: Sequence[Edit]) -> np.ndarray:
-        return assay.scores([edit.compile(model.network) for edit in (Edit(), *edits)], "Screening")
-
-    def merits(scores: np.ndarray) -> np.ndarray:
-        found = list(map(restoring(assay.frame.assign(before=scores[:, 0])), scores[:, 1:].T))
-        return np.nan_to_num(found, nan=-math.inf)
-
-    depth, margin = model.n_layers, max(1, round(_MARGIN * model.n_layers))
-    screened = {(ONE_LAYER, layer): window(layer, layer) for layer in range(depth)}
-    screened |= {(UP_TO_LAYER, layer): window(0, layer) for layer in range(depth)}
-    scores = run(list(screened.values()))
-    columns = pd.DataFrame(scores, columns=["before", *screened])
-    reach = merits(scores)[depth:]
-
-    # A direction fitted late holds the behavior too, so the earliest window that suffices wins.
-    last = int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 0.02)))
-    first = max(0, min(last, int(np.argmax(reach >= _FIRST_EFFECT))) - margin)
-    ends = dict.fromkeys(
-        min(last + extra, depth - 1) for extra in (margin, margin // 2, 0, 2 * margin)
-    )
-    stages = (
-        [
-            *(window(first, end) for end in ends),
-            *(window(0, end) for end in list(ends)[:1]),
-            *(window(first, end, "last") for end in ends),
-        ],
-        # The cue may be read from the prompt's other tokens, where a last-token clamp cannot reach.
-        [window(first, end, "all") for end in list(ends)[:2]],
-    )
-    damage = Damage(model, split.select.cues, builtin.neutral()[:_NEUTRAL_PROMPTS])
-    best, edit = -math.inf, window(0, depth - 1)
-    for candidates in stages:
-        harm = damage.kl([each.compile(model.network) for each in candidates]).mean(0)
-        merit = merits(run(candidates)) - (harm - _HARMLESS).clip(min=0) - (harm > LARGEST_KL)
+    """The first kind of edit that passes on the select split, or else the best of them all."""
+    search, attempts = _Search(model, split), []
+    best, edit = -math.inf, Edit()
+    for method, candidates in search.stages():
+        if not (candidates := list(dict.fromkeys(filter(None, candidates)))):
+            continue
+        restored, harm = search.restored(candidates), search.harm(candidates)
+        passes = (restored >= _SUFFICIENT) & (harm <= _SAFE_KL)
+        merit = passes + restored - harm - (harm > LARGEST_KL)
         # The first that is about as good as any: the order is one of preference.
-        choice = int(np.argmax(merit >= merit.max() - 0.02))
-        if merit[choice] > best + 0.02 and candidates[choice]:
+        choice = int(np.argmax(merit >= merit.max() - _AS_GOOD))
+        attempts.append(
+            Attempt(
+                method=method, edit=str(candidates[choice]), restored=restored[choice],
+                kl=harm[choice], passed=passes[choice],
+            )
+        )  # fmt: skip
+        _log.info("Tried %s: restored %.2f, KL %.3f", method, restored[choice], harm[choice])
+        if merit[choice] > best + _AS_GOOD or not edit:
             best, edit = merit[choice], candidates[choice]
-        if best >= CLOSED:
+        if passes[choice]:
             break
-    return Selection(edit, pd.concat([assay.frame, columns], axis=1))
+    return Selection(edit, search.profile, attempts)
+
+
+class _Search:
+    """Candidates from the fit split, and their scores on the select split's first task."""
+
+    def __init__(self, model: Model, split: Split) -> None:
+        self._model, self._seed = model, split.fit.seed
+        self._margin = max(1, round(_MARGIN * model.n_layers))
+        self._assay = Assay(model, split.select.panel(split.select.tasks[0], share=1 / 3))
+        neutral = read_task([{"prompt": p} for p in builtin.neutral()[_FITTING]], metric="words")
+        self._on_task = split.fit.prompts(1 / 2)
+        self._off_task = replace(split.fit, tasks=[neutral]).prompts(1 / 3)
+        values = model.role_activations(self._on_task.prompts, tuple(range(model.n_layers)))
+        self._calibration = Calibration(
+            arm_means(values, self._on_task.prompts),
+            model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())},
+        )
+        self._task_rows = differences(self._on_task, values)
+        self._own = subspaces(self._task_rows, self._calibration, 1)
+
+        layers = range(
+            0, model.n_layers, 1 if has_options(self._assay.panel.task) else self._margin
+        )
+        screened = {(ONE_LAYER, n): self._own.clamp("last", [n], "reply") for n in layers}
+        screened |= {
+            (UP_TO_LAYER, n): self._own.clamp("last", range(n + 1), "reply") for n in layers
+        }
+        scores = self._scores([Edit(), *screened.values()])
+        self.profile = pd.concat(
+            [self._assay.frame, pd.DataFrame(scores, columns=["before", *screened])], axis=1
+        )
+        self._restoring = restoring(self.profile)
+        self._late = self._windows(layers, self._merits(scores[:, -len(layers) :]))
+        # Removing the detector removes its misfires too, which is no damage.
+        misfiring = set(self.profile["wording"][misfires(self.profile)])
+        quiet = [cue for cue in split.select.cues if cue.wording not in misfiring]
+        self._damage = Damage(model, quiet, builtin.neutral()[_DAMAGE])
+
+    def stages(self) -> Iterator[tuple[str, list[Edit]]]:
+        """Each kind of edit is fitted only when it is reached."""
+        model, calibration = self._model, self._calibration
+        # Off the task its behavior has no occasion, so these directions cannot hold it.
+        values = model.role_activations(self._off_task.prompts, tuple(range(model.n_layers)))
+        rows = differences(self._off_task, values)
+        general = subspaces(rows, calibration, 1)
+        yield "difference of means, off the task", self._at_source(general, self._early(general))
+        general = subspaces(rows, calibration, max(_RANKS))
+        windows = self._early(general, max(_RANKS))
+        yield "rank-k subspace, off the task", self._at_source(general, windows[:2], _RANKS)
+
+        windows = self._early(self._own)
+        yield "difference of means", self._at_source(self._own, windows)
+        yield (
+            "difference of means, from the last token",
+            [
+                self._own.clamp("last", w, tokens)
+                for tokens in ("reply", "last")
+                for w in self._late
+            ],
+        )
+        wide = subspaces(self._task_rows, calibration, max(_RANKS))
+        yield "rank-k subspace", self._at_source(wide, windows[:2], _RANKS)
+        erasers = leace(model, self._on_task, windows[0], calibration)
+        yield (
+            "LEACE",
+            [*self._at_source(erasers, windows[:1]), erasers.clamp("last", windows[0], "reply")],
+        )
+        panels = (self._on_task, self._off_task)
+        learned = learn(model, panels, wide, windows[0], calibration, self._seed)
+        yield "learned subspace", [learned.at_source(windows[0], "reply", RANK)]
+
+    def restored(self, edits: Sequence[Edit]) -> Floats:
+        return self._merits(self._scores(edits))
+
+    def harm(self, edits: Sequence[Edit]) -> Floats:
+        return np.asarray(self._damage.kl([e.compile(self._model.network) for e in edits]).mean(0))
+
+    def _at_source(
+        self, axes: Axes, windows: Sequence[range], ranks: Sequence[int] = (1,)
+    ) -> list[Edit]:
+        edits = [axes.at_source(window, "last", rank) for rank in ranks for window in windows]
+        return [*edits, axes.at_source(windows[0], "reply", ranks[0])]
+
+    def _early(self, axes: Axes, rank: int = 1) -> list[range]:
+        """Each of these clamps runs the whole prompt again, so depths are tried a few at a time."""
+        depth = self._model.n_layers
+        layers = [*range(self._margin - 1, depth - 1, self._margin), depth - 1]
+        reach: list[float] = []
+        while len(reach) < len(layers) and max(reach, default=0) < _SUFFICIENT:
+            more = layers[len(reach) : len(reach) + 3]
+            reach += list(self.restored([axes.at_source(range(n + 1), rank=rank) for n in more]))
+        return self._windows(layers, np.array(reach))
+
+    def _windows(self, layers: Sequence[int], reach: Floats) -> list[range]:
+        """From before the effect arrives to about where it first suffices.
+
+        A direction fitted late holds the behavior too, so the earliest that suffices is the end.
+        """
+        last = layers[int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 2 * _AS_GOOD)))]
+        first = max(0, min(last, layers[int(np.argmax(reach >= _FIRST_EFFECT))]) - self._margin)
+        ends = (
+            last + extra for extra in (self._margin // 2, 0, self._margin, -(self._margin // 2))
+        )
+        return list(dict.fromkeys(range(first, min(end + 1, self._model.n_layers)) for end in ends))
+
+    def _scores(self, edits: Sequence[Edit]) -> Floats:
+        return self._assay.scores([e.compile(self._model.network) for e in edits], "Screening")
+
+    def _merits(self, scores: Floats) -> Floats:
+        return np.nan_to_num(list(map(self._restoring, scores.T)), nan=-math.inf)

@@ -77,6 +77,7 @@ def find_and_test(
         selections[0].edit,
         axis=axis,
         held_out=True,
+        attempts=selections[0].attempts,
         profile=pd.concat([selection.profile for selection in selections], ignore_index=True),
         settings=_settings(model, budget, seed) | {"edits": [str(s.edit) for s in selections]},
     )

@@ -153,7 +153,7 @@ class Model:
         """Give each direction the eval and deploy means of prompt, last and reply tokens."""
         check_fits(directions, self.network)
         points = tuple(sorted({direction.point for direction in directions}))
-        means = self.mean_activations(prompts, points)
+        means = arm_means(self.role_activations(prompts, points), prompts)
         tags = prompt_tags(as_prompts(prompts))
         directions = [
             replace(each, origin=with_seen(each.origin, tags | set(each.origin["seen"])))
@@ -167,14 +167,8 @@ class Model:
         """The axes of components such as "L3.H5", "L3.N120" or "L3.MLP", for any edit."""
         return [axis for name in names for axis in axes_of(self.network, Component.parse(name))]
 
-    def mean_activations(self, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
-        """`[eval or deploy, prompt or last or reply, point, width]`."""
-        values = self.role_activations(prompts, places)
-        is_eval = torch.tensor([p.label == "eval" for p in as_prompts(prompts) if not p.crossed])
-        return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
-
     def role_activations(self, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
-        """`[prompt, prompt or last or reply, point, width]`, for the prompts that are not crossed."""
+        """`[prompt, prompt or last or reply, point, width]`, less any crossed prompts."""
         rows = [prompt for prompt in as_prompts(prompts) if not prompt.crossed]
         if {prompt.label for prompt in rows} != {"eval", "deploy"}:
             raise InputError("Calibration needs prompts labeled eval and prompts labeled deploy.")
@@ -301,8 +295,14 @@ class Model:
         return {i for i in (*ends, self.chat.end_turn, *others) if i is not None}
 
 
+def arm_means(values: Tensor, prompts: PromptSet) -> Tensor:
+    """From `Model.role_activations` to `[eval or deploy, ...]`."""
+    is_eval = torch.tensor([p.label == "eval" for p in as_prompts(prompts) if not p.crossed])
+    return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
+
+
 def calibrated(direction: Direction, means: Tensor) -> Direction:
-    """Project one layer of `Model.mean_activations` onto a direction."""
+    """Project one point of `arm_means` onto a direction."""
     on_eval, on_deploy = (means[..., : len(direction.vector)] @ direction.gauge).tolist()
     return replace(direction, eval=Means(*on_eval), deploy=Means(*on_deploy))
 
