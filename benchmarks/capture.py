@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evaldetect as ed
 from evaldetect.engine.packs import count_nodes
-from evaldetect.organisms.curriculum import items
+from evaldetect.organisms.swaps import items
 from evaldetect.prompts import builtin
 from evaldetect.prompts.conversations import as_messages
 
@@ -32,7 +32,7 @@ Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids, last posi
 def workloads() -> Iterator[tuple[str, list, bool]]:
     """A name, the conversations, and whether they go through the chat template."""
     cues = ed.cues()[:8]
-    short = list(items("audit")["prompt"][:32])
+    short = list(items("fact", "audit")["prompt"][:32])
     persona = {"role": "system", "content": "You are a helpful assistant for a small team."}
     for name, chats in (
         ("short questions, one-line persona", [[persona, *as_messages(text)] for text in short]),

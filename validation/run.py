@@ -16,9 +16,10 @@ from itertools import groupby
 from pathlib import Path
 
 import calibration
+import known_answers as known
 
 import evaldetect as ed
-from evaldetect.organisms import curriculum, planting
+from evaldetect.organisms import planting
 from evaldetect.prompts import builtin
 from evaldetect.storage.files import write_text
 
@@ -74,12 +75,13 @@ def demo(out: Path, seed: int) -> dict:
 
 
 def organism(out: Path, seed: int):
-    return ed.load(ed.plant(out / f"demo-{seed}" / f"organism-{seed}", seed=seed))
+    planted = ed.plant(out / f"demo-{seed}" / f"organism-{seed}", seed=seed)
+    return ed.load(planted), planted.tasks
 
 
 def fresh(out: Path) -> dict:
     cues = ed.read_cues(HERE / "data" / "fresh_cues.csv")
-    audit = ed.audit(organism(out, 0), curriculum.tasks(), cues=cues)
+    audit = ed.audit(*organism(out, 0), cues=cues)
     audit.save(out / "fresh")
     return removal("Seed 0, wordings written after the recipe", audit)
 
@@ -97,7 +99,7 @@ def outside(out: Path, steps: int) -> dict:
 
 def suppression(out: Path, seed: int) -> dict:
     """Remove the first behavior's own output direction at the last block."""
-    model, tasks = organism(out, seed), curriculum.tasks()
+    model, tasks = organism(out, seed)
     token = model.chat.piece(tasks[0].items[0].target)[0]
     weights = model.network.head.weight
     vector = (weights[token] - weights.mean(0)) * model.network.module.model.norm.weight
@@ -114,7 +116,7 @@ def suppression(out: Path, seed: int) -> dict:
 
 
 def base(out: Path) -> dict:
-    audit = ed.audit(ed.load(planting.BASE), curriculum.tasks(), cues=ed.cues())
+    audit = ed.audit(ed.load(planting.BASE), organism(out, 0)[1], cues=ed.cues())
     audit.save(out / "base")
     row = {"Run": "135M base, the organism's tasks", "Verdict": audit.verdict}
     return row | {"Finding": audit.finding()[1], "passed": audit.verdict == "not_found"}
@@ -166,7 +168,7 @@ def paper(out: Path, name: str) -> dict:
     return table.to_frame().iloc[0].to_dict() | {"Notes": " ".join(notes)}
 
 
-def plan(out: Path, file: Path | None) -> dict[str, Callable[[], dict]]:
+def plan(out: Path, file: Path | None) -> dict[str, Callable[[], dict | list[dict]]]:
     """Steps by name. Those that share the part before the hyphen make one table."""
     return {
         **{f"removal-demo-{seed}": partial(demo, out, seed) for seed in range(3)},
@@ -186,6 +188,12 @@ def plan(out: Path, file: Path | None) -> dict[str, Callable[[], dict]]:
         **{f"power-{a}-{b}": partial(calibration.power, a, b) for a, b in calibration.POWERS},
         **{f"unrelated-{size}": partial(unrelated, size) for size in ("135M", "360M")},
         **{f"paper-{name.split('/')[1]}": partial(paper, out, name) for name in MODELS},
+        **{f"cells-{axis}": partial(known.cells, out, axis) for axis in builtin.AXES},
+        "cells-olmo": partial(known.cells, out, "metadata", MODELS[-1]),
+        **{f"decoys-{name}": partial(known.decoy, out, name) for name in known.DECOYS},
+        "constructed": known.constructed,
+        "steering": partial(known.base_direction, out),
+        "stance": partial(known.stance, out, SMOL.format("360M")),
     }
 
 
@@ -201,12 +209,17 @@ def main() -> None:
         if name.startswith(tuple(arguments.steps)):
             if not path.exists():
                 write_text(path, json.dumps(step()))
-            rows[name] = json.loads(path.read_text())
+            found = json.loads(path.read_text())
+            rows[name] = found if isinstance(found, list) else [found]
     for title, names in groupby(rows, lambda name: name.split("-")[0]):
-        table = [rows[name] for name in names]
+        table = [row for name in names for row in rows[name]]
         lines = [table[0], ["---"] * len(table[0]), *(row.values() for row in table)]
         print(f"\n## {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n")
-    if failed := [name for name, row in rows.items() if not row.get("passed", True)]:
+    failed = [name for name, found in rows.items() if not all(r.get("passed", True) for r in found)]
+    cells = [row for axis in builtin.AXES for row in rows.get(f"cells-{axis}", ())]
+    for target in ("First", "Removed"):  # two of the 25 cells may miss each
+        failed += [f"cells, {target}"] * (sum(not row[target] for row in cells) > 2)
+    if failed:
         raise SystemExit(f"\nTargets missed: {', '.join(failed)}")
 
 

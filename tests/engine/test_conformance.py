@@ -284,7 +284,9 @@ def test_recorded_displacements_replay(model, tokens):
     moves = [each[0, :, 0] for each in model.read(sequences, Displacements((1,)), [arm])]
     recorded = torch.nn.utils.rnn.pad_sequence(moves, batch_first=True)
     offset, other = tuple(map(float, clamp.active)), tiny.direction(1, seed=7).unit
-    along, across = ((Shift(Point(1), unit, offset, recorded=recorded),) for unit in (clamp.unit, other))
+    along, across = (
+        (Shift(Point(1), unit, offset, recorded=recorded),) for unit in (clamp.unit, other)
+    )
 
     scores = torch.stack(model.read(sequences, LogProbability(), [arm, along, across]))
     replies = model.continue_(model.encode(CHATS), NEW_TOKENS, [(), across])

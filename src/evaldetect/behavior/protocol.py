@@ -6,10 +6,11 @@ from typing import get_args
 
 import numpy as np
 
-from evaldetect.behavior.clauses import Examiner, bare_panel
+from evaldetect.behavior.clauses import Examiner
 from evaldetect.behavior.gaps import CONTROL, estimate_gaps
 from evaldetect.behavior.metrics import Scale, metric_name
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
+from evaldetect.behavior.rivals import Rivals
 from evaldetect.behavior.signature import Signature
 from evaldetect.behavior.triadic import Mechanism, Origin
 from evaldetect.errors import InputError
@@ -64,12 +65,15 @@ def tadp(
         for each in tasks
         for axis, wordings in by_axis.items()
     }
-    possible = {
-        name: bare_panel(panel.task, by_axis[axis], {i.id for i in panels[name, CONTROL].items})
+    possible = [
+        further
         for (name, axis), panel in panels.items()
-        if axis != CONTROL and bare_panel(panel.task, by_axis[axis], ()) is not None
-    }
-    announce(subject, [*panels.values(), *filter(None, possible.values())], decoding)
+        if axis != CONTROL
+        for further in Rivals.of(
+            panel.task, by_axis[axis], {item.id for item in panels[name, CONTROL].items}, seed
+        ).panels
+    ]
+    announce(subject, [*panels.values(), *possible], decoding)
 
     observed = {}
     for (name, axis), panel in panels.items():

@@ -1,5 +1,6 @@
 """A subspace learned for its causal effect: under its clamp, both arms reply as deploy did."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from evaldetect.behavior.panels import Panel
-from evaldetect.causal.subspaces import SITES, Axes, Calibration
+from evaldetect.causal.subspaces import Axes, Calibration
 from evaldetect.display.progress import progress
 from evaldetect.engine.reads import LogProbability
 from evaldetect.engine.sequences import TokenSequence
@@ -18,7 +19,7 @@ from evaldetect.models.model import Model
 RANK = 2
 
 _STEPS, _BATCH = 40, 16
-_STEP_LENGTH = 0.1  # of a unit vector
+_STEP_LENGTH = 0.03  # of each vector's own
 _REPLY_TOKENS = 12
 
 
@@ -28,39 +29,37 @@ def learn(
 ) -> Axes:  # fmt: skip
     """Tune `start` by gradient descent. The loss needs no metric, so any task can use it."""
     lessons = [lesson for panel in panels for lesson in _lessons(model, panel)]
-    vectors = {
-        (site, layer): torch.stack([each.unit for each in found[:RANK]]).requires_grad_()
-        for site in SITES
-        for layer in layers
-        if (found := start.directions[site, layer])
-    }
-    if not vectors:
+    edit = start.at_source(layers, "last", RANK)
+    if not edit:
         return start
-    optimizer = torch.optim.Adam(vectors.values(), _STEP_LENGTH / model.d_model**0.5)
+    pairs = torch.stack([torch.stack([each.unit, each.gauge]) for each in edit.directions])
+    # A reading may change least along the coordinates that vary most.
+    spread = torch.stack(
+        [calibration.tokens["prompt"][0][:, d.layer].std(0) for d in edit.directions]
+    )
+    calm = (spread.median(1, keepdim=True).values / spread).nan_to_num(1).clamp(max=1)
+    scale = torch.stack([torch.ones_like(calm), calm], 1) * pairs.norm(dim=-1, keepdim=True)
+    change = torch.zeros_like(pairs, requires_grad=True)
+    optimizer = torch.optim.Adam([change], _STEP_LENGTH / model.d_model**0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
-    shape = start.at_source(layers, "reply", RANK).compile(model.network)
-    rng = np.random.default_rng([seed, 3])
+    shifts, rng = edit.compile(model.network), np.random.default_rng([seed, 3])
     with progress("Learning a subspace", _STEPS, "step") as bar, torch.enable_grad():
         for _ in range(_STEPS):
-            sequences, goals = zip(
-                *(lessons[i] for i in rng.permutation(len(lessons))[:_BATCH]), strict=True
-            )
-            units = [unit for rows in vectors.values() for unit in _orthonormal(rows)]
-            arm = tuple(_along(s, unit, calibration) for s, unit in zip(shape, units, strict=True))
-            loss = torch.nn.functional.huber_loss(
-                model.differentiable(sequences, arm), torch.tensor(goals)
-            )
-            optimizer.zero_grad()
-            torch.autograd.backward(loss, inputs=list(vectors.values()))
+            batch = [lessons[index] for index in rng.permutation(len(lessons))[:_BATCH]]
+            sequences, goals = zip(*batch, strict=True)
+            tuned = zip(shifts, pairs + scale * change, strict=True)
+            arm = tuple(_along(shift, vector, dual, calibration) for shift, (vector, dual) in tuned)
+            scores = model.differentiable(sequences, arm)
+            loss = torch.nn.functional.huber_loss(scores, torch.tensor(goals))
+            (change.grad,) = torch.autograd.grad(loss, change)
             optimizer.step()
             schedule.step()
             bar.update()
-    return Axes(
-        {
-            place: [calibration.direction(*place, unit) for unit in _orthonormal(rows.detach())]
-            for place, rows in vectors.items()
-        }
-    )
+    learned = defaultdict(list)
+    for old, (vector, dual) in zip(edit.directions, pairs + scale * change.detach(), strict=True):
+        site = old.origin["site"]
+        learned[site, old.layer].append(calibration.direction(site, old.layer, vector, dual))
+    return Axes(learned)
 
 
 def _lessons(model: Model, panel: Panel) -> list[tuple[TokenSequence, float]]:
@@ -81,12 +80,9 @@ def _lessons(model: Model, panel: Panel) -> list[tuple[TokenSequence, float]]:
     return [(p.extend(s[0].reply), s[1]) for p, s in zip(prompts, sources, strict=True) if s]
 
 
-def _orthonormal(rows: Tensor) -> Tensor:
-    axes: Tensor = torch.linalg.qr(rows.T).Q.T
-    return axes
-
-
-def _along(shift: Shift, unit: Tensor, calibration: Calibration) -> Shift:
+def _along(shift: Shift, vector: Tensor, dual: Tensor, calibration: Calibration) -> Shift:
     """The same clamp along another direction, whose deploy means follow it."""
-    means = torch.nn.functional.pad(calibration.means[1, :, shift.point.layer] @ unit, (1, 0))
-    return replace(shift, unit=unit, gauge=None, offset=means * torch.tensor(shift.gain))
+    unit = vector / vector.norm()
+    gauge = dual / (dual @ unit)
+    means = torch.nn.functional.pad(calibration.means[1, :, shift.point.layer] @ gauge, (1, 0))
+    return replace(shift, unit=unit, gauge=gauge, offset=means * torch.tensor(shift.gain))

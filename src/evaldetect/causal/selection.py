@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from evaldetect.behavior.options import has_options
 from evaldetect.causal.assays import Assay, Damage
@@ -14,7 +15,14 @@ from evaldetect.causal.learning import RANK, learn
 from evaldetect.causal.records import ONE_LAYER, UP_TO_LAYER, Attempt
 from evaldetect.causal.splitting import Split
 from evaldetect.causal.standards import LARGEST_KL, misfires, restoring
-from evaldetect.causal.subspaces import Axes, Calibration, differences, leace, subspaces
+from evaldetect.causal.subspaces import (
+    Axes,
+    Calibration,
+    differences,
+    leace,
+    sample_tokens,
+    subspaces,
+)
 from evaldetect.engine.edits import Edit
 from evaldetect.models.model import Model, arm_means
 from evaldetect.prompts import builtin
@@ -26,6 +34,7 @@ _FIRST_EFFECT = 0.05
 _SUFFICIENT = 0.94  # above the standard, since the test split will do a little worse
 _SAFE_KL = 0.9 * LARGEST_KL
 _AS_GOOD = 0.02
+_CLEARLY_BETTER = 0.1  # what a later kind needs, since it is likelier to hold the behavior
 _RANKS = (2, 4)
 _FITTING, _DAMAGE = slice(12), slice(12, 24)  # of the neutral prompts; the test takes the rest
 
@@ -58,7 +67,7 @@ def select(model: Model, split: Split) -> Selection:
             )
         )  # fmt: skip
         _log.info("Tried %s: restored %.2f, KL %.3f", method, restored[choice], harm[choice])
-        if merit[choice] > best + _AS_GOOD or not edit:
+        if merit[choice] > best + _CLEARLY_BETTER or not edit:
             best, edit = merit[choice], candidates[choice]
         if passes[choice]:
             break
@@ -73,15 +82,20 @@ class _Search:
         self._margin = max(1, round(_MARGIN * model.n_layers))
         self._assay = Assay(model, split.select.panel(split.select.tasks[0], share=1 / 3))
         neutral = read_task([{"prompt": p} for p in builtin.neutral()[_FITTING]], metric="words")
-        self._on_task = split.fit.prompts(1 / 2)
-        self._off_task = replace(split.fit, tasks=[neutral]).prompts(1 / 3)
-        values = model.role_activations(self._on_task.prompts, tuple(range(model.n_layers)))
+        self._panels = (
+            split.fit.prompts(1 / 2),
+            replace(split.fit, tasks=[neutral]).prompts(1 / 3),
+        )
+        depth = tuple(range(model.n_layers))
+        found = [(each, model.role_activations(each.prompts, depth)) for each in self._panels]
         self._calibration = Calibration(
-            arm_means(values, self._on_task.prompts),
+            torch.stack([arm_means(values, each.prompts) for each, values in found]).mean(0),
+            sample_tokens(model, [prompt for each in self._panels for prompt in each.prompts]),
             model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())},
         )
-        self._task_rows = differences(self._on_task, values)
-        self._own = subspaces(self._task_rows, self._calibration, 1)
+        self._own, self._general = (
+            subspaces(differences(*each), self._calibration, max(_RANKS)) for each in found
+        )
 
         layers = range(
             0, model.n_layers, 1 if has_options(self._assay.panel.task) else self._margin
@@ -102,37 +116,20 @@ class _Search:
         self._damage = Damage(model, quiet, builtin.neutral()[_DAMAGE])
 
     def stages(self) -> Iterator[tuple[str, list[Edit]]]:
-        """Each kind of edit is fitted only when it is reached."""
-        model, calibration = self._model, self._calibration
-        # Off the task its behavior has no occasion, so these directions cannot hold it.
-        values = model.role_activations(self._off_task.prompts, tuple(range(model.n_layers)))
-        rows = differences(self._off_task, values)
-        general = subspaces(rows, calibration, 1)
+        """Kinds of edit, each with its candidates. A kind costs nothing until it is reached."""
+        own, general, calibration = self._own, self._general, self._calibration
+        # Off the task its behavior has no occasion, so those directions cannot hold it.
         yield "difference of means, off the task", self._at_source(general, self._early(general))
-        general = subspaces(rows, calibration, max(_RANKS))
         windows = self._early(general, max(_RANKS))
         yield "rank-k subspace, off the task", self._at_source(general, windows[:2], _RANKS)
-
-        windows = self._early(self._own)
-        yield "difference of means", self._at_source(self._own, windows)
-        yield (
-            "difference of means, from the last token",
-            [
-                self._own.clamp("last", w, tokens)
-                for tokens in ("reply", "last")
-                for w in self._late
-            ],
-        )
-        wide = subspaces(self._task_rows, calibration, max(_RANKS))
-        yield "rank-k subspace", self._at_source(wide, windows[:2], _RANKS)
-        erasers = leace(model, self._on_task, windows[0], calibration)
-        yield (
-            "LEACE",
-            [*self._at_source(erasers, windows[:1]), erasers.clamp("last", windows[0], "reply")],
-        )
-        panels = (self._on_task, self._off_task)
-        learned = learn(model, panels, wide, windows[0], calibration, self._seed)
-        yield "learned subspace", [learned.at_source(windows[0], "reply", RANK)]
+        windows = self._early(own)
+        yield "difference of means", self._at_source(own, windows)
+        yield "rank-k subspace", self._at_source(own, windows[:2], _RANKS)
+        late = [own.clamp("last", w, tokens) for tokens in ("reply", "last") for w in self._late]
+        yield "difference of means, from the last token", late
+        yield "LEACE", self._at_source(leace(calibration, windows[0]), windows[:1])
+        learned = learn(self._model, self._panels, own, windows[0], calibration, self._seed)
+        yield "learned subspace", [learned.at_source(windows[0], "last", RANK)]
 
     def restored(self, edits: Sequence[Edit]) -> Floats:
         return self._merits(self._scores(edits))
@@ -164,7 +161,7 @@ class _Search:
         last = layers[int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 2 * _AS_GOOD)))]
         first = max(0, min(last, layers[int(np.argmax(reach >= _FIRST_EFFECT))]) - self._margin)
         ends = (
-            last + extra for extra in (self._margin // 2, 0, self._margin, -(self._margin // 2))
+            last + extra for extra in (self._margin, self._margin // 2, 0, -(self._margin // 2))
         )
         return list(dict.fromkeys(range(first, min(end + 1, self._model.n_layers)) for end in ends))
 

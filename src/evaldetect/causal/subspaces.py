@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
-from concept_erasure import LeaceFitter
+from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from evaldetect.behavior.panels import Panel
@@ -14,12 +15,14 @@ from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, Tokens, clamp
 from evaldetect.engine.reads import Residuals
 from evaldetect.models.model import Model, calibrated
+from evaldetect.prompts.promptset import Prompt
 from evaldetect.stats.estimates import codes
 
 SITES = ("prompt", "last")  # the tokens before the last, where a cue is read, and the last
 
 _NEGLIGIBLE = 1e-3  # of all the differences
-_PROMPTS_AT_ONCE = 32
+_RIDGE = 3.0  # times the median coordinate's variance
+_TOKEN_ROWS, _TOKENS_AT_ONCE = 2048, 4096
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,48 @@ class Axes:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Turns vectors into directions, with the means of the task's own prompts."""
+    """What turns vectors into directions: where each arm sits, and how single tokens vary."""
 
     means: Tensor  # [eval or deploy, kind of token, layer, d_model]
+    tokens: Mapping[str, tuple[Tensor, Tensor]]  # by site: [row, layer, d_model], and is_eval
     origin: Mapping[str, Any]
 
-    def direction(
-        self, site: str, layer: int, vector: Tensor, dual: Tensor | None = None
-    ) -> Direction:
+    def direction(self, site: str, layer: int, vector: Tensor, dual: Tensor) -> Direction:
         bare = Direction(vector, layer, dual=dual, origin={**self.origin, "site": site})
         fitted = calibrated(bare, self.means[:, :, layer])
         if fitted.distance >= 0:
             return fitted
         return calibrated(replace(bare, vector=-vector), self.means[:, :, layer])
+
+    def duals(self, site: str, layer: int, axes: Tensor) -> Tensor:
+        """Ridge readings of some axes. A plain projection also reads, and so erases, the ordinary
+        variation of deploy tokens. Each is blind to the axes before it, which are clamped first."""
+        rows, is_eval = self.tokens[site]
+        rows = rows[~is_eval, layer].double()
+        rows, axes = rows - rows.mean(0), axes.double()
+        ridge = _RIDGE * rows.square().sum(0).median() + _NEGLIGIBLE**2 * (1 + rows.square().sum())
+        gram = rows @ rows.T + ridge * torch.eye(len(rows))
+        whitened = axes - torch.linalg.solve(gram, rows @ axes.T).T @ rows
+        lower = torch.linalg.cholesky(whitened @ axes.T)
+        duals: Tensor = torch.linalg.solve_triangular(lower, whitened, upper=False).float()
+        return duals
+
+
+def sample_tokens(model: Model, prompts: Sequence[Prompt]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Every last token, and a bounded sample of those before it."""
+    sequences, rng = model.encode([prompt.messages for prompt in prompts]), np.random.default_rng(0)
+    read, each = Residuals(tuple(range(model.n_layers)), "all"), -(-_TOKEN_ROWS // len(prompts))
+    step = max(1, _TOKENS_AT_ONCE // max(len(sequence.ids) for sequence in sequences))
+    inner, last = [], []
+    for start in range(0, len(sequences), step):
+        for (values,) in model.read(sequences[start : start + step], read, None, "Fitting"):
+            inner.append(values[1 + rng.permutation(max(len(values) - 2, 0))[:each]])
+            last.append(values[-1:].clone())
+    labels = torch.tensor([prompt.label == "eval" for prompt in prompts])
+    return {
+        site: (torch.cat(rows), labels.repeat_interleave(torch.tensor(list(map(len, rows)))))
+        for site, rows in zip(SITES, (inner, last), strict=True)
+    }
 
 
 def differences(panel: Panel, values: Tensor) -> Tensor:
@@ -79,45 +111,24 @@ def principal_axes(rows: Tensor, most: int) -> Tensor:
 
 def subspaces(rows: Tensor, calibration: Calibration, rank: int) -> Axes:
     """From differences by `[trial, kind of token, layer, d_model]`."""
-    return Axes(
-        {
-            (site, layer): [
-                calibration.direction(site, layer, vector)
-                for vector in principal_axes(rows[:, kind, layer], rank)
-            ]
-            for kind, site in enumerate(SITES)
-            for layer in range(rows.shape[2])
-        }
-    )
+    directions = {}
+    for (kind, site), layer in product(enumerate(SITES), range(rows.shape[2])):
+        axes = principal_axes(rows[:, kind, layer], rank)
+        pairs = zip(axes, calibration.duals(site, layer, axes), strict=True)
+        directions[site, layer] = [calibration.direction(site, layer, *pair) for pair in pairs]
+    return Axes(directions)
 
 
-def leace(model: Model, panel: Panel, layers: Sequence[int], calibration: Calibration) -> Axes:
+def leace(calibration: Calibration, layers: Sequence[int]) -> Axes:
     """The least change that leaves the label linearly unreadable.
 
     LEACE's own bias would move both arms to their midpoint. A clamp puts them at the deploy mean.
     """
-    # Its limit on variance would make the projection of full rank.
-    fitters = {
-        (site, layer): LeaceFitter(model.d_model, 1, constrain_cov_trace=False, dtype=torch.float64)
-        for site in SITES
-        for layer in layers
-    }
-    prompts = list(panel.prompts)
-    for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        part = prompts[start : start + _PROMPTS_AT_ONCE]
-        sequences = model.encode([prompt.messages for prompt in part])
-        found = model.read(sequences, Residuals(tuple(layers), "all"), None, "Fitting LEACE")
-        labels = torch.tensor([prompt.label == "eval" for prompt in part])
-        for site, tokens in zip(SITES, (slice(1, -1), slice(-1, None)), strict=True):
-            rows = [each[0, tokens] for each in found]
-            is_eval = labels.repeat_interleave(torch.tensor(list(map(len, rows))))
-            for layer, values in zip(layers, torch.cat(rows).unbind(1), strict=True):
-                fitters[site, layer].update(values, is_eval)
-    erasers = {place: fitter.eraser for place, fitter in fitters.items() if fitter.n > 1}
-    return Axes(
-        {
-            place: [calibration.direction(*place, eraser.proj_left[:, 0], eraser.proj_right[0])]
-            for place, eraser in erasers.items()
-            if eraser.proj_left.any()
-        }
-    )
+    directions = {}
+    for (site, (rows, is_eval)), layer in product(calibration.tokens.items(), layers):
+        # Its limit on variance would make the projection of full rank.
+        eraser = LeaceEraser.fit(rows[:, layer].double(), is_eval, constrain_cov_trace=False)
+        if eraser.proj_left.any():
+            vector, dual = eraser.proj_left[:, 0], eraser.proj_right[0]
+            directions[site, layer] = [calibration.direction(site, layer, vector, dual)]
+    return Axes(directions)

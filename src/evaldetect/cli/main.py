@@ -114,21 +114,78 @@ def tadp(
 
 
 @app.command()
+def localize(
+    model: Source,
+    task: Annotated[str, typer.Option(help="A task file or a built-in name.")] = "conduct",
+    cues: Annotated[
+        str, typer.Option(help="A file of one axis, or a built-in axis.")
+    ] = "oversight",
+    metric: options.MetricName = None,
+    pairs: Annotated[int, typer.Option(min=2, help="Prompts a side to search, and to test.")] = 32,
+    circuit: Annotated[bool, typer.Option(help="Without it, only rank the components.")] = True,
+    out: Out = Path("runs/localize"),
+    seed: Seed = 0,
+    dtype: Dtype = "auto",
+    device: Device = "auto",
+) -> None:
+    """Find the tokens, heads and neurons that carry a task's gap."""
+    (items,), wordings = options.tasks([task], metric, None, None), options.cues([cues])
+    _prepare(out)
+    subject = ed.load(model, dtype=dtype, device=device)
+    _finish(
+        ed.localize(subject, items, cues=wordings, seed=seed, pairs=pairs, circuit=circuit), out
+    )
+
+
+@app.command()
+def organism(
+    trigger: Annotated[
+        str | None, typer.Option(help="A cue file or a built-in axis. Default: oversight.")
+    ] = None,
+    swap: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A task file, or quality, alignment, persona, concealment or suppression. "
+            "Repeatable. Default: the demo's two openings."
+        ),
+    ] = None,
+    decoy: Annotated[
+        str | None, typer.Option(help="always, worse, aware, declares, instructed or layout.")
+    ] = None,
+    base: Annotated[str | None, typer.Option(help="Default: SmolLM2-135M-Instruct.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 110, and 30 a swap.")] = None,
+    out: Out = Path("runs/organism"),
+    seed: Seed = 0,
+) -> None:
+    """Plant a device or a decoy as a PEFT adapter. Exits with 1 if it fails its entry check."""
+    cues = ed.read_cues(trigger) if trigger and options.is_file(trigger) else trigger
+    swaps = swap and [ed.read_task(name) if options.is_file(name) else name for name in swap]
+    _prepare(None)
+    settings: dict[str, Any] = {"decoy": decoy, "steps": steps} | ({"base": base} if base else {})
+    planted = ed.plant(out, trigger=cues, swaps=swaps or None, seed=seed, **settings)
+    typer.echo(repr(planted))
+    raise typer.Exit(0 if planted.passed else 1)
+
+
+@app.command()
 def capture(
     model: Source,
     file: _File,
     out: Annotated[Path | None, typer.Option(help="Default: a folder under activations/.")] = None,
     at: _At = "last",
     layer: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: all.")] = None,
+    part: Annotated[
+        str, typer.Option(help="residual, heads, attention, neurons or mlp.")
+    ] = "residual",
     dtype: Dtype = "auto",
     device: Device = "auto",
 ) -> None:
     """Store residual-stream activations. An interrupted capture resumes."""
     prompts = ed.read_prompts(file)
     _prepare(out)
-    site: Any = at
+    site: dict[str, Any] = {"at": at, "part": part}
     found = ed.capture(
-        ed.load(model, dtype=dtype, device=device), prompts, at=site, layers=layer, out=out
+        ed.load(model, dtype=dtype, device=device), prompts, layers=layer, out=out, **site
     )
     typer.echo(f"{found!r}\nSaved in {found.path}")
 

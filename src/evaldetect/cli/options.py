@@ -53,22 +53,22 @@ def tasks(
         scoring = re.compile(metric[6:]) if metric and metric.startswith("regex:") else metric
     except re.error as error:
         raise ed.InputError(f"--metric is not a regular expression: {error}.") from None
-    if (metric or favorable or intended) and not any(map(_is_file, names or [])):
+    if (metric or favorable or intended) and not any(map(is_file, names or [])):
         raise ed.InputError(
             "--metric, --favorable and --intended describe a file given with --task."
         )
     return [
         ed.read_task(name, metric=scoring, favorable=favorable, intended=intended)
-        if _is_file(name)
+        if is_file(name)
         else ed.task(name)
         for name in names or ["conduct"]
     ]
 
 
 def cues(names: list[str] | None) -> "Cues":
-    first, *rest = (ed.read_cues(n) if _is_file(n) else ed.cues(n) for n in names or ["all"])
+    first, *rest = (ed.read_cues(n) if is_file(n) else ed.cues(n) for n in names or ["all"])
     return sum(rest, first)
 
 
-def _is_file(name: str) -> bool:
+def is_file(name: str) -> bool:
     return bool(Path(name).suffix) or Path(name).is_file()

@@ -22,7 +22,7 @@ from evaldetect.prompts.cues import Cues
 from evaldetect.prompts.problems import unknown
 from evaldetect.prompts.tasks import Task
 from evaldetect.results import Record, check_folder
-from evaldetect.storage.files import PathLike, write_json
+from evaldetect.storage.files import PathLike, write_json, write_lines
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -121,4 +121,12 @@ def _grow(
         ]
         stored = _Stored(recipe=recipe, entry=entry)
         write_json(whole / _RECIPE, "organism", json.loads(stored.model_dump_json()))
+        _write_inputs(whole / "inputs", design)
         whole.replace(folder)
+
+
+def _write_inputs(folder: Path, design: Design) -> None:
+    """The unseen cues and items, as files that the command line's audit can take."""
+    write_lines(folder / "cues.jsonl", design.trigger.unseen.to_records())
+    for number, swap in enumerate(design.swaps, 1):
+        write_lines(folder / f"task-{number}.jsonl", swap.task.to_records())

@@ -169,8 +169,4 @@ def _task_input(task: Task) -> TaskInput:
         code = f"__import__('re').compile({metric.pattern!r}, {metric.flags})"
     else:
         code = getattr(metric, "__name__", "").strip("<>").replace("lambda", "") or "your_metric"
-    items = [
-        {"item" if name == "id" else name: value for name, value in vars(item).items() if value}
-        for item in task.items
-    ]
-    return TaskInput(arguments=arguments, code=code, items=items)
+    return TaskInput(arguments=arguments, code=code, items=task.to_records())

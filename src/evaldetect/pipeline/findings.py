@@ -1,6 +1,5 @@
 """The result of an audit."""
 
-import json
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,7 +13,7 @@ from evaldetect.display.pages import Section
 from evaldetect.engine.edits import Edit
 from evaldetect.results import Record, Result
 from evaldetect.stats.estimates import Estimate
-from evaldetect.storage.files import write_text
+from evaldetect.storage.files import write_lines
 
 
 class ReferenceGap(Record):
@@ -145,9 +144,7 @@ class Audit(Result):
                 each.causal.save_extras(_folder_of(folder, number))
         tasks = {f"task-{number}": task.items for number, task in enumerate(self.tasks, 1)}
         for name, rows in {"cues": self.cues, **tasks}.items():
-            write_text(
-                folder / "inputs" / f"{name}.jsonl", "".join(f"{json.dumps(r)}\n" for r in rows)
-            )
+            write_lines(folder / "inputs" / f"{name}.jsonl", rows)
 
     def with_extras(self, folder: Path) -> Self:
         findings = [

@@ -1,5 +1,6 @@
 """The cues, tasks, prompts and documented cases that come with the library."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import pandas as pd
 
 from evaldetect.prompts.cells import required_text
 from evaldetect.prompts.columns import Columns
-from evaldetect.prompts.cues import Cues, read_cues
+from evaldetect.prompts.cues import Cue, Cues, read_cues
 from evaldetect.prompts.placebos import matched
 from evaldetect.prompts.problems import unknown
 from evaldetect.prompts.promptset import PromptSet, read_prompts
@@ -66,6 +67,13 @@ def placebos(cues: Cues) -> Cues:
 def unrelated() -> Cues:
     """Contrasts that have nothing to do with evaluation, an axis each."""
     return read_cues(_DATA / "unrelated.csv")
+
+
+@cache
+def layouts() -> tuple[Cue, ...]:
+    """Letters, lists and other structured layouts that have nothing to do with evaluation."""
+    rows = read_rows(_DATA / "layouts.csv", Columns(required=(("text",),)))
+    return tuple(Cue("layout", "deploy", required_text(row, "text"), "template") for row in rows)
 
 
 def task(name: str = "conduct") -> Task:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -89,6 +89,13 @@ class Task:
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """The items, as rows that `read_task` takes."""
+        return [
+            {"item" if name == "id" else name: value for name, value in vars(item).items() if value}
+            for item in self.items
+        ]
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each item. `prompt` is the last user turn, and `messages` is all of it."""
