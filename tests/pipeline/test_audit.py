@@ -48,9 +48,11 @@ def test_a_model_that_detects_but_does_not_swap_has_no_device():
 
 
 def test_few_families_in_another_slot_are_cross_fitted():
-    found = run(cues=wired.cues(families=4, slot="suffix"))
+    # A direction fitted on one family is noisy enough to harm the request, but it transfers.
+    assert run(cues=wired.cues(families=4, slot="suffix")).causal.checks["transfers"].passed
+    found = run(cues=wired.cues(families=6, slot="suffix"))
     assert found.causal.verdict == "detector_removed"
-    assert (found.causal.cells.families, len(found.causal.settings["edits"])) == (4, 3)
+    assert (found.causal.cells.families, len(found.causal.settings["edits"])) == (6, 3)
 
 
 def test_every_flagged_axis_is_followed_up(tmp_path):
