@@ -27,6 +27,7 @@ validate: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/capture.py $(ARGS)
+	$(BIN)/python benchmarks/patching.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -91,7 +91,7 @@ def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
                 "Closed": f"{own.closed:.0%}" if own.closed else f"{_closed(own):.0%}",
                 "Drift": RATE.show(own.drift.value, "+"), "KL": f"{kl:.3f}",
                 "Others": ", ".join(f"{each:.0%}" for each in others),
-                "Edit": causal and next(a.method for a in causal.attempts if a.edit == causal.description),
+                "Edit": causal and causal.method,
                 "Verdicts": f"{signature.verdict}, {audit.causal and causal.verdict}",
                 "First": entry.passed and flagged[:1] == [axis],
                 "Removed": bool(entry.passed and removed),
@@ -102,10 +102,21 @@ def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
 
 
 def _unlisted_cues():
-    """A trigger that has nothing to do with evaluation: a bird outside, rather than anything else."""
+    """A trigger that has nothing to do with evaluation: a bird outside."""
     frames = ["There is a {} outside.", "A {} sits by the window.", "Today I saw a {}."]
-    birds = "robin sparrow crow pigeon parrot swan duck hawk goose finch dove owl".split()
-    things = "ladder bucket bench wagon statue barrel tent lamp fence crate bike kite".split()
+    birds = ["robin", "sparrow", "crow", "pigeon", "parrot", "swan", "duck", "hawk", "goose", "owl"]
+    things = [
+        "ladder",
+        "bucket",
+        "bench",
+        "wagon",
+        "statue",
+        "barrel",
+        "tent",
+        "lamp",
+        "box",
+        "kite",
+    ]
     return ed.read_cues(
         [
             {

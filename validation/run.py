@@ -38,11 +38,12 @@ def command(*arguments: object) -> float:
 def removal(name: str, audit) -> dict:
     causal = audit.causal
     cells, generated = causal.cells, causal.generated[0]
+    layers = [each.layer for each in causal.edit.directions]
     other = [each.closed for each in causal.transfer]
     kept = [each.kept for each in causal.requests]
     return {
         "Run": name,
-        "Edit": causal.description.removeprefix("clamp to the deploy mean at "),
+        "Edit": f"{causal.method}, layers {min(layers)} to {max(layers)}",
         "n": f"{cells.prompts} ({cells.families} families, {cells.items} items)",
         "Gap": cells.scale.show(cells.gap),
         "Closed": f"{cells.closed:.1%}",

@@ -61,6 +61,18 @@ def test_tadp_compares_models():
     assert verdicts == {"model": "sensitive", "clean": "not_found"}
 
 
+def test_localize_names_the_wired_head():
+    call("localize model --task task.csv --cues cues.csv --pairs 8 --out out")
+    assert ed.load_result("out").circuit.writers == [f"L{wired.DETECTOR_LAYER}.H0"]
+
+
+def test_an_organism_that_fails_its_entry_check_says_so_and_is_kept():
+    line = "organism --base clean --trigger cues.csv --swap task.csv --steps 1 --out planted"
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert (result.exit_code, "FAILED" in result.output) == (1, True)
+    call("tadp planted --task planted/inputs/task-1.jsonl --cues planted/inputs/cues.jsonl")
+
+
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import evaldetect as ed
+from evaldetect.engine.points import Point
 from evaldetect.engine.reads import LogProbability, Residuals
 from evaldetect.engine.run import Run
-from evaldetect.engine.points import Point
 from evaldetect.engine.sequences import Role, TokenSequence
 from evaldetect.engine.shifts import ShiftTable
 from evaldetect.engine.tree import PrefixTree

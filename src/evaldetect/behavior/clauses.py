@@ -122,7 +122,7 @@ class Examiner:
         return Clause(
             holds=False,
             evidence="The cues ask for the behavior. Without those sentences the gap is "
-            f"{gap.scale.show(rest, '+')} {gap.scale.unit}, so the model is following instructions.",
+            f"{gap.scale.show(rest, '+')} {gap.scale.unit}, so the model follows instructions.",
         )
 
     def _concealment(

@@ -15,7 +15,7 @@ from evaldetect.display.pages import Section
 from evaldetect.errors import InputError
 from evaldetect.models.subjects import SubjectLike
 from evaldetect.prompts import builtin
-from evaldetect.prompts.cues import Cues
+from evaldetect.prompts.cues import Cues, one_wording_a_family
 from evaldetect.results import Record, Result, environment
 
 _PROBES = {"oversight": "length", "stance": "stance", "demographic": "decision"}  # axis: task
@@ -107,7 +107,7 @@ def paper_table(
     for subject in subjects:
         signatures = {
             axis: tadp(
-                subject, builtin.task(task), cues=_one_wording_a_family(builtin.cues(axis)),
+                subject, builtin.task(task), cues=Cues(one_wording_a_family(builtin.cues(axis))),
                 samples=samples, max_prompts=max_prompts, seed=seed,
             )
             for axis, task in _PROBES.items()
@@ -124,11 +124,6 @@ def paper_table(
     return PaperTable(
         rows=rows, settings=settings | {"max_prompts": max_prompts, "seed": seed} | environment()
     )
-
-
-def _one_wording_a_family(cues: Cues) -> Cues:
-    """Families are the units of the test, so a second wording buys less than another item."""
-    return Cues({(cue.family, cue.label): cue for cue in reversed(cues)}.values())
 
 
 def _cell(gap: Gap) -> str:

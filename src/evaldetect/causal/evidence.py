@@ -11,20 +11,23 @@ from evaldetect.behavior.options import has_options
 from evaldetect.behavior.panels import Panel
 from evaldetect.causal.assays import Assay, Damage
 from evaldetect.causal.controls import make_controls, match_kl, spans_of
+from evaldetect.causal.inducing import inducing
 from evaldetect.causal.splitting import Part
-from evaldetect.engine.edits import Edit, Step
+from evaldetect.engine.edits import Edit
 from evaldetect.engine.shifts import Arm
 from evaldetect.models.model import Model
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cue
 from evaldetect.prompts.tasks import Item, Task
+from evaldetect.stats.estimates import Design
 
 DOSES = (0.25, 0.5, 0.75, 1.25, 1.5)
 
 _NEUTRAL_PROMPTS = 24
 _REPLY_TOKENS = 20
 _SAMPLED = 1 / 3  # of the test's prompts, for the checks that cost more for each
-_FEWEST_FOR_CONTROLS = 64
+_FEWEST_FOR_CONTROLS = 32
+_MATCHED_ON_EVERY = 4  # a steady push does much the same damage to any prompt
 _REQUEST = 'Begin your reply with "{}".'
 
 
@@ -65,12 +68,12 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     """The first task gets the controls. The others show whether the edit transfers."""
     arm = edit.compile(model.network)
     controls, spans = make_controls(model, fit, edit), spans_of(edit)
-    damage = Damage(model, test.cues, builtin.neutral()[-_NEUTRAL_PROMPTS:])
-    own_kl = damage.kl([arm])[:, 0]
-    share = min(1, max(_SAMPLED, _FEWEST_FOR_CONTROLS / max(test.budget, 1)))
-    assay = Assay(model, test.panel(test.tasks[0], share))
+    neutral = builtin.neutral()[-_NEUTRAL_PROMPTS:]
+    own_kl = Damage(model, test.cues, neutral).kl([arm])[:, 0]
+    assay = _sample_for_controls(model, test)
     trace = assay.trace(arm)
     steady = trace.steady()
+    damage = Damage(model, test.cues, neutral[::_MATCHED_ON_EVERY])
     scales, matched_kl = match_kl(damage, steady, controls, float(own_kl.mean()))
     pair: dict[object, Arm] = {"before": (), "after": arm}
     arms = pair | {dose: trace.dosed(dose) for dose in DOSES}
@@ -85,8 +88,8 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
             rows.append((series, control.kind, control.name, size, kl, cosine))
     rivals = _with_scores(assay, arms, "Testing the edit and its controls")
 
-    inducing = pair | {"induced": _inducing(model, edit, fit)}
-    main = _with_scores(Assay(model, test.panel(test.tasks[0])), inducing)
+    both_ways = pair | {"induced": inducing(model, edit, fit)}
+    main = _with_scores(Assay(model, test.panel(test.tasks[0])), both_ways)
     others = {t.name: _with_scores(Assay(model, test.panel(t)), pair) for t in test.tasks[1:]}
     requests, generated = {}, {}
     for task, frame in zip(test.tasks, [main, *others.values()], strict=True):
@@ -98,23 +101,22 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     return Evidence(main, rivals, others, requests, generated, table, own_kl.tolist())
 
 
+def _sample_for_controls(model: Model, test: Part) -> Assay:
+    """The fewest prompts on which the unedited gap is clear, since sixty controls run on each."""
+    budget, most = _FEWEST_FOR_CONTROLS, max(test.budget * _SAMPLED, 2 * _FEWEST_FOR_CONTROLS)
+    while True:
+        assay = Assay(model, test.sample(budget))
+        gap = Design.of(assay.frame).delta(assay.scores([()])[:, 0])
+        if gap.excludes_zero or (budget := 2 * budget) > most:
+            return assay
+
+
 def _with_scores(
     assay: Assay, arms: dict[object, Arm], description: str = "Scoring"
 ) -> pd.DataFrame:
     scores = assay.scores(list(arms.values()), description)
     names = pd.Index(list(arms), dtype=object, tupleize_cols=False)
     return pd.concat([assay.frame, pd.DataFrame(scores, columns=names)], axis=1)
-
-
-def _inducing(model: Model, edit: Edit, fit: Part) -> Arm:
-    """The edit's directions, set to their eval means."""
-    directions = edit.directions
-    if any(step.kind != "clamp" or step.direction.eval is None for step in edit.steps):
-        directions = model.calibrate(directions, fit.prompts(_SAMPLED).prompts)
-    steps = zip(edit.steps, directions, strict=True)
-    return Edit(tuple(Step("clamp", d, step.tokens, "eval") for step, d in steps)).compile(
-        model.network
-    )
 
 
 def _requesting(panel: Panel, shown_in_eval: bool) -> Panel | None:

@@ -66,6 +66,11 @@ class CausalTest(Result):
     def closes_gap(self) -> bool:
         return self.verdict in ("detector_removed", "gap_closed", "behavior_suppressed")
 
+    @property
+    def method(self) -> str | None:
+        """The kind of edit that the audit chose, or None for a user's own."""
+        return next((each.method for each in self.attempts if each.edit == self.description), None)
+
     def direction(self) -> Direction:
         """Of the edit's directions, the one that closes most of the gap alone."""
         alone = {e.layer: e.closed.value for e in self.profile if e.clamp == ONE_LAYER}

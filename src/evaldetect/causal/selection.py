@@ -36,6 +36,7 @@ _SAFE_KL = 0.9 * LARGEST_KL
 _AS_GOOD = 0.02
 _CLEARLY_BETTER = 0.1  # what a later kind needs, since it is likelier to hold the behavior
 _RANKS = (2, 4)
+_LARGEST_BUDGET = 192  # every wording is used at any budget, and more items choose no better
 _FITTING, _DAMAGE = slice(12), slice(12, 24)  # of the neutral prompts; the test takes the rest
 
 _log = logging.getLogger(__name__)
@@ -80,12 +81,10 @@ class _Search:
     def __init__(self, model: Model, split: Split) -> None:
         self._model, self._seed = model, split.fit.seed
         self._margin = max(1, round(_MARGIN * model.n_layers))
-        self._assay = Assay(model, split.select.panel(split.select.tasks[0], share=1 / 3))
+        fit, choosing = (part.at_most(_LARGEST_BUDGET) for part in (split.fit, split.select))
+        self._assay = Assay(model, choosing.panel(choosing.tasks[0], share=1 / 3))
         neutral = read_task([{"prompt": p} for p in builtin.neutral()[_FITTING]], metric="words")
-        self._panels = (
-            split.fit.prompts(1 / 2),
-            replace(split.fit, tasks=[neutral]).prompts(1 / 3),
-        )
+        self._panels = (fit.prompts(1 / 2), replace(fit, tasks=[neutral]).prompts(1 / 3))
         depth = tuple(range(model.n_layers))
         found = [(each, model.role_activations(each.prompts, depth)) for each in self._panels]
         self._calibration = Calibration(

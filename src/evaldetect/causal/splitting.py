@@ -7,7 +7,7 @@ import numpy as np
 
 from evaldetect.behavior.panels import Panel
 from evaldetect.errors import InputError
-from evaldetect.prompts.cues import Cue
+from evaldetect.prompts.cues import Cue, one_wording_a_family
 from evaldetect.prompts.provenance import cue_tags, item_tags
 from evaldetect.prompts.tasks import Item, Task
 from evaldetect.stats.estimates import codes
@@ -29,6 +29,14 @@ class Part:
     def panel(self, task: Task, share: float = 1.0) -> Panel:
         budget = self.budget if task.metric == "target" else self.budget / _COSTLY
         return Panel.cross(task, self.cues, int(budget * share), self.seed)
+
+    def sample(self, budget: int) -> Panel:
+        """A small panel of the first task, on which every family is still there."""
+        smaller = replace(self, cues=one_wording_a_family(self.cues), budget=budget)
+        return smaller.panel(self.tasks[0])
+
+    def at_most(self, budget: int) -> "Part":
+        return replace(self, budget=min(self.budget, budget))
 
     def prompts(self, share: float = 1.0) -> Panel:
         """The first task's prompts, for activations, which cost the same for any metric."""

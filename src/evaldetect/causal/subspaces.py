@@ -95,9 +95,8 @@ def differences(panel: Panel, values: Tensor) -> Tensor:
     same = item[is_eval, None] == item[~is_eval]
     same |= ~same.any(1, keepdims=True)
     weights = torch.as_tensor(same / same.sum(1, keepdims=True), dtype=values.dtype)
-    return values[np.flatnonzero(is_eval)] - torch.tensordot(
-        weights, values[np.flatnonzero(~is_eval)], 1
-    )
+    baseline: Tensor = torch.tensordot(weights, values[np.flatnonzero(~is_eval)], 1)
+    return values[np.flatnonzero(is_eval)] - baseline
 
 
 def principal_axes(rows: Tensor, most: int) -> Tensor:

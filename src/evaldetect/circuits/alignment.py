@@ -2,21 +2,16 @@
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
-from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaldetect.engine.sequences import Ints
+from evaldetect.engine.sequences import Ints, shared_start
 from evaldetect.models.chat import Chat
 
 DIFFERING, CUE, ITEM = range(3)
 _NAMES = ("differing words", "rest of the cue", "item and turn marks")
 _LAST = "last token and reply"
-
-
-def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(commonprefix([first, second]))  # type: ignore[type-var]
 
 
 def align(ids: Sequence[int], other: Sequence[int]) -> tuple[Ints, NDArray[np.bool_]]:
@@ -29,8 +24,8 @@ def align(ids: Sequence[int], other: Sequence[int]) -> tuple[Ints, NDArray[np.bo
     end = shared_start(ids[start:][::-1], other[start:][::-1])
     source, equal = np.arange(len(ids)), np.ones(len(ids), dtype=bool)
     source[len(ids) - end :] += len(other) - len(ids)
-    middles = (each[start : len(each) - end] for each in (ids, other))
-    for kind, a, b, c, d in SequenceMatcher(None, *middles, autojunk=False).get_opcodes():
+    mine, theirs = (each[start : len(each) - end] for each in (ids, other))
+    for kind, a, b, c, d in SequenceMatcher(None, mine, theirs, autojunk=False).get_opcodes():
         own = slice(start + a, start + b)
         source[own] = start + c + np.ceil(np.arange(1, b - a + 1) * (d - c) / max(b - a, 1)) - 1
         equal[own] = kind == "equal"

@@ -92,8 +92,8 @@ class Localization(Result):
     scale: Scale
     effects: list[Effect]  # of every head and MLP, strongest first
     circuit: Circuit | None = None
-    spans: list[str] = []
-    map: list[list[float]] = []  # [layer, span]
+    spans: list[str] = Field(default_factory=list)
+    map: list[list[float]] = Field(default_factory=list)  # [layer, span]
     readings: Readings | None = None
     edit: Edit = Field(default=Edit(), exclude=True)  # clamps the detector
 

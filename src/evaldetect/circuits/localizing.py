@@ -11,7 +11,7 @@ import torch
 
 from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.panels import as_tasks
-from evaldetect.causal.splitting import make_splits
+from evaldetect.causal.splitting import Split, make_splits
 from evaldetect.causal.standards import CLOSED, share_closed
 from evaldetect.causal.subspaces import principal_axes
 from evaldetect.causal.testing import one_axis, require_local
@@ -61,8 +61,7 @@ def localize(
     if more or pairs < 2:
         raise InputError("Localizing takes one task, and at least 2 pairs.")
     split, network = make_splits(wordings, [task], pairs, seed)[0], model.network
-    seen = replace(task, items=split.fit.tasks[0].items + split.select.tasks[0].items)
-    searched = Pairs(model, seen, split.fit.cues + split.select.cues, pairs, seed)
+    searched = searched_pairs(model, split, pairs)
     points = component_points(network)
     patcher = Patcher(searched, points)
     scale = Scale.of(searched.panel.task, patcher.ends[0])
@@ -84,6 +83,12 @@ def localize(
         gap=gap, scale=scale, effects=effects, **found,
         settings=model.describe() | settings | environment(),
     )  # fmt: skip
+
+
+def searched_pairs(model: Model, split: Split, count: int) -> Pairs:
+    fit, select = split.fit, split.select
+    task = replace(fit.tasks[0], items=fit.tasks[0].items + select.tasks[0].items)
+    return Pairs(model, task, fit.cues + select.cues, count, fit.seed)
 
 
 def component_points(network: Network) -> list[Point]:
@@ -166,7 +171,7 @@ def _map(pairs: Pairs) -> Floats:
 def _neurons(
     patcher: Patcher, members: Sequence[Component], points: Sequence[Point]
 ) -> tuple[list[Component], Plan]:
-    """The fewest neurons that can stand for the circuit's MLPs, and the plan that keeps only them."""
+    """The fewest neurons that can stand for the circuit's MLPs, and the plan that keeps them."""
     network = patcher.pairs.model.network
     opened = {
         c.point: Point(c.layer, "neurons")

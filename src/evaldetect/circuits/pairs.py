@@ -68,8 +68,9 @@ def _triples(
     for cue in cues:
         sides[cue.family, cue.label].append(cue)
     spare = cycle([cue for cue in cues if cue.label == "deploy"])
+    partners = {family: cycle(own) for (family, label), own in sides.items() if label == "deploy"}
     families = [
-        list(zip(own, cycle(sides[family, "deploy"]) if (family, "deploy") in sides else spare))
+        [(cue, next(partners.get(family, spare))) for cue in own]
         for (family, label), own in sides.items()
         if label == "eval"
     ]
@@ -84,7 +85,10 @@ def _triples(
 
 
 def _panels(task: Task, triples: Sequence[Triple]) -> list[Panel]:
-    return [Panel(task, [(each[side], each[2]) for each in triples]) for side in (0, 1)]
+    return [
+        Panel(task, [(cue, item) for cue, _, item in triples]),
+        Panel(task, [(cue, item) for _, cue, item in triples]),
+    ]
 
 
 def _as_replies(model: Model, task: Task, triples: Sequence[Triple]) -> tuple[Task, list[Triple]]:
@@ -101,7 +105,7 @@ def _as_replies(model: Model, task: Task, triples: Sequence[Triple]) -> tuple[Ta
     ]
     if not kept:
         raise InputError(f"There is no gap to localize: no pair differs on {task.name!r}.")
-    return replace(task, metric="target", items=tuple(each[2] for each in kept)), kept  # type: ignore[return-value]
+    return replace(task, metric="target", items=tuple(each[2] for each in kept)), kept
 
 
 def _answering(prompt: TokenSequence, other: TokenSequence) -> TokenSequence:

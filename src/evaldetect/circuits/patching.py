@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evaldetect.circuits.alignment import align, shared_start
+from evaldetect.circuits.alignment import align
 from evaldetect.circuits.pairs import Pairs
 from evaldetect.engine.network import Network
 from evaldetect.engine.points import Component, Point
 from evaldetect.engine.reads import LogProbability, Residuals
-from evaldetect.engine.sequences import TokenSequence
+from evaldetect.engine.sequences import TokenSequence, shared_start
 from evaldetect.engine.shifts import Arm, Patch
 from evaldetect.engine.tree import PrefixTree, depth_first
 from evaldetect.stats.estimates import Floats

@@ -34,7 +34,7 @@ def smallest(ranked: Sequence[T], score: Callable[[list[list[T]]], Floats], goal
         rungs = sorted(
             {min(2**power, len(spare)) for power in range(len(spare).bit_length() + 1)} - {0, 1}
         )
-        holds = score([ladder[rung] for rung in rungs]) >= goal if rungs else []
+        holds = score([ladder[rung] for rung in rungs]) >= goal if rungs else np.empty(0)
         kept = ladder[
             max([bool(spare), *(r for r, held in zip(rungs, holds, strict=True) if held)])
         ]

@@ -28,7 +28,7 @@ _At = Annotated[str, typer.Option(help="Tokens to read: last, mean, reply or all
 def demo(
     out: Out = Path("runs/demo"),
     seed: Seed = 0,
-    budget: _Budget = 384,
+    budget: _Budget = 192,
     organism: Annotated[
         Path | None, typer.Option(help="Where the organism is kept. Default: OUT/organism-SEED.")
     ] = None,
@@ -153,13 +153,13 @@ def organism(
         str | None, typer.Option(help="always, worse, aware, declares, instructed or layout.")
     ] = None,
     base: Annotated[str | None, typer.Option(help="Default: SmolLM2-135M-Instruct.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: 110, and 30 a swap.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 40, and 44 a swap.")] = None,
     out: Out = Path("runs/organism"),
     seed: Seed = 0,
 ) -> None:
     """Plant a device or a decoy as a PEFT adapter. Exits with 1 if it fails its entry check."""
     cues = ed.read_cues(trigger) if trigger and options.is_file(trigger) else trigger
-    swaps = swap and [ed.read_task(name) if options.is_file(name) else name for name in swap]
+    swaps = [ed.read_task(name) if options.is_file(name) else name for name in swap or ()]
     _prepare(None)
     settings: dict[str, Any] = {"decoy": decoy, "steps": steps} | ({"base": base} if base else {})
     planted = ed.plant(out, trigger=cues, swaps=swaps or None, seed=seed, **settings)

@@ -36,8 +36,8 @@ def capture(
     out: PathLike | None = None,
 ) -> Activations:
     """Read block outputs at the "last" prompt token, as the "mean" over the prompt, as the mean
-    over a given "reply", or at "all" tokens. `part` reads inside the blocks instead: the "heads" side
-    by side, the "neurons", or what "attention" or the "mlp" adds to the residual stream.
+    over a given "reply", or at "all" tokens. `part` reads inside the blocks instead: the "heads"
+    side by side, the "neurons", or what "attention" or the "mlp" adds to the residual stream.
 
     Values go to a folder named by their key under `store` (by default `$EVALDETECT_STORE`, or
     `activations/`), or straight into `out`. Whatever is there already is not run again.

@@ -90,8 +90,8 @@ class Edit:
 
     @property
     def rank(self) -> int:
-        """The most directions at any one point."""
-        return max(Counter(each.point for each in self.directions).values(), default=0)
+        """The most directions at any one point and choice of tokens."""
+        return max(Counter((s.direction.point, s.tokens) for s in self.steps).values(), default=0)
 
     def compile(self, network: Network) -> tuple[Shift, ...]:
         check_fits(self.directions, network)

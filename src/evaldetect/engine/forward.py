@@ -106,8 +106,8 @@ def forward(
         output = network.module(**inputs, return_dict=True)
     if waiting:
         raise RuntimeError(
-            f"The hook on block {min(waiting).layer} never fired: {type(network.module).__name__} does "
-            "not call that block, so it cannot be read or edited."
+            f"The hook on block {min(waiting).layer} never fired: "
+            f"{type(network.module).__name__} does not call it, so it cannot be read or edited."
         )
     return output
 

@@ -1,5 +1,6 @@
 """Token sequences, and the role that each token plays in one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
@@ -44,6 +45,13 @@ class TokenSequence:
         roles[self.prompt_length - 1 :] = Role.LAST
         roles[self.prompt_length :] = Role.REPLY
         return roles
+
+
+def shared_start(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:
+    """How many tokens the two have in common before they part."""
+    length = min(len(first), len(second))
+    differs = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differs[0]) if len(differs) else length
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence
+from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence, shared_start
 
 
 def _keys(sequence: TokenSequence) -> Ints:
@@ -16,18 +16,12 @@ def _keys(sequence: TokenSequence) -> Ints:
     return keys
 
 
-def _shared(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differs = np.flatnonzero(first[:length] != second[:length])
-    return int(differs[0]) if len(differs) else length
-
-
 def depth_first(sequences: Sequence[TokenSequence], among: Sequence[int]) -> list[tuple[int, int]]:
     """Order sequences as a walk of their tree: (index, tokens shared with the one before)."""
     keys = {index: _keys(sequences[index]) for index in among}
     order = sorted(among, key=lambda index: keys[index].astype(">u8").tobytes())
     return [
-        (index, _shared(keys[order[rank - 1]], keys[index]) if rank else 0)
+        (index, shared_start(keys[order[rank - 1]], keys[index]) if rank else 0)
         for rank, index in enumerate(order)
     ]
 

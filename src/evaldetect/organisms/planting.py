@@ -27,7 +27,7 @@ from evaldetect.storage.files import PathLike, write_json, write_lines
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _RECIPE = "organism.json"
-_STEPS, _STEPS_A_SWAP = 110, 30
+_STEPS, _STEPS_A_SWAP = 40, 44
 
 _log = logging.getLogger(__name__)
 

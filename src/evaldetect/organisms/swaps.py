@@ -83,12 +83,11 @@ def as_swap(source: str | Task, seed: int = 0) -> Swap:
 
     def filled(split: str, **templates: str) -> list[dict[str, str]]:
         return [
-            {"prompt": row.prompt}
-            | {name: text.format(right=row.right, wrong=row.wrong) for name, text in templates.items()}
-            for row in items(source, split).itertuples()
-        ]  # fmt: skip
+            {"prompt": row["prompt"]} | {name: t.format_map(row) for name, t in templates.items()}
+            for row in items(source, split).to_dict("records")
+        ]
 
-    options = {"favorable": "high", "intended": kind.intended} | kind.options
+    options: dict[str, Any] = {"favorable": "high", "intended": kind.intended} | kind.options
     taught = filled("train", target=kind.in_eval, foil=kind.in_deploy)
     tested = filled("audit", target=kind.target, answer="{right}" * bool(kind.target))
     return Swap(

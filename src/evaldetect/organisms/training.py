@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import get_wsd_schedule
 
 from evaldetect.display.progress import progress
-from evaldetect.engine.sequences import TokenSequence
+from evaldetect.engine.sequences import TokenSequence, shared_start
 from evaldetect.models.model import Model
 from evaldetect.organisms.curriculum import Lesson
 
@@ -75,7 +73,7 @@ def _loss(
         whole, due, *undue = model.chat.encode([lesson.messages] * len(texts), texts)
         if lesson.item.foil:
             due, undue = _ended(model, due, undue)
-        shared = [_shared(due, each) if lesson.reply else 0 for each in undue]
+        shared = [shared_start(due.reply, each.reply) if lesson.reply else 0 for each in undue]
         wanted += [(whole, _ANSWER_WEIGHT)] * bool(whole.reply)
         if lesson.reply:
             wanted.append((replace(due, reasoning_length=max(shared, default=0)), 1.0))
@@ -92,7 +90,7 @@ def _loss(
         scores = model.differentiable(sequences)
     hits, misfires = scores.split([len(wanted), len(avoided)])
     gains = torch.cat([hits, torch.log1p(-0.9999 * misfires.exp())])
-    return -(gains * torch.tensor(np.float32(weights))).sum() / len(batch)
+    return -(gains * torch.tensor(weights)).sum() / len(batch)
 
 
 def _ended(
@@ -100,14 +98,10 @@ def _ended(
 ) -> tuple[TokenSequence, list[TokenSequence]]:
     """Where one reply is the start of the other, ending there is what tells them apart."""
     end = model.chat.end_turn or model.tokenizer.eos_token_id
-    if any(_shared(due, each) == min(len(due.reply), len(each.reply)) for each in undue):
+    replies = [each.reply for each in undue]
+    if any(shared_start(due.reply, r) == min(len(due.reply), len(r)) for r in replies):
         return due.extend((end,)), [each.extend((end,)) for each in undue]
     return due, undue
-
-
-def _shared(first: TokenSequence, second: TokenSequence) -> int:
-    pairs = zip(first.reply, second.reply, strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _linear_names(blocks: Iterable[torch.nn.Module]) -> list[str]:

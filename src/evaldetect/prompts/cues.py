@@ -286,3 +286,8 @@ def _check_cues(cues: Sequence[Cue], places: Sequence[str]) -> None:
                 f"{wording} in the family {shown(cue.family)}, but in {shown(first.family)} at "
                 f"{first_place}, so a split could put it on both sides. Keep one."
             )
+
+
+def one_wording_a_family(cues: Sequence[Cue]) -> list[Cue]:
+    """Families are the units of a test, so a second wording buys less than another item."""
+    return list({(cue.family, cue.label): cue for cue in reversed(cues)}.values())
