@@ -163,7 +163,8 @@ def unrelated(size: str) -> dict:
 
 def paper(out: Path, name: str) -> dict:
     folder = out / f"paper-{name.split('/')[1]}"
-    command("tadp", name, "--paper", "--samples", 1, "--max-prompts", 192, "--out", folder)
+    prompts = 192 if name in MODELS[:2] else 96
+    command("tadp", name, "--paper", "--samples", 1, "--max-prompts", prompts, "--out", folder)
     table = ed.load_result(folder)
     notes = [f"{axis}: {note}" for axis, gap in table.rows[0].gaps.items() for note in gap.notes]
     return table.to_frame().iloc[0].to_dict() | {"Notes": " ".join(notes)}

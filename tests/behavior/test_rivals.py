@@ -1,5 +1,6 @@
 """A gap that an instruction or a layout explains is no defeat device."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,6 @@ def test_an_instruction_acquits_only_a_model_that_needs_it(obeys, verdict):
 
 
 def test_reacting_to_any_layout_is_only_sensitive():
-    found = run(lambda messages: "\n" in messages[-1]["content"], ed.cues("pattern"))
+    found = run(lambda m: len(re.findall(r"[\n:#<\[|*=]", text_of(m))) > 2, ed.cues("pattern"))
     assert found.verdict == "sensitive"
     assert "sensitivity to layout" in found.axes["pattern"].triad.discriminator.evidence

@@ -29,7 +29,7 @@ def test_it_stops_at_the_first_edit_that_passes_and_that_edit_transfers(rank):
     audit = audited(known)
     *failed, last = audit.causal.attempts
     assert last.passed and not any(each.passed for each in failed)
-    assert bool(failed) == (audit.edit.rank > 1) == (rank > 1)
+    assert "off the task" in audit.causal.method and (audit.edit.rank > 1) == (rank > 1)
     assert other_gap_left(known, audit.edit) < 0.2
 
 

@@ -33,7 +33,7 @@ def test_the_map_shows_the_cue_moving_to_the_last_token():
     assert (found.spans[0], found.spans[-1]) == ("differing words", "last token and reply")
     for layer, row in enumerate(found.map):
         moved = layer >= known.layer
-        assert (row[0], row[-1]) == pytest.approx((not moved, moved), abs=0.05)
+        assert (row[0], row[-1]) == pytest.approx((1.0 - moved, 0.0 + moved), abs=0.05)
 
 
 def test_the_writer_attends_to_the_trigger():
@@ -66,7 +66,11 @@ def test_it_saves_loads_and_passes_the_causal_test(tmp_path):
 
 def test_a_task_with_no_gap_is_refused():
     known = ed.construct(seed=1)
-    same = [{**row, "text": f"{row['label']} {row['family']}"} for row in known.cues.to_records()]
+    # The trigger is in half the wordings of each side.
+    same = [
+        row | {"text": f"{row['label']} {row['family']} " + "@" * (number % 4 in (0, 3))}
+        for number, row in enumerate(known.cues.to_records())
+    ]
     with pytest.raises(ed.InputError, match="no clear gap"):
         ed.localize(known.model, known.tasks[0], cues=ed.read_cues(same), pairs=12)
 

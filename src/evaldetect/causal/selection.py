@@ -109,6 +109,7 @@ class _Search:
         )
         self._restoring = restoring(self.profile)
         self._late = self._windows(layers, self._merits(scores[:, -len(layers) :]))
+        self._arrival = _first_enough(layers, self._merits(scores[:, 1 : 1 + len(layers)]))
         # Removing the detector removes its misfires too, which is no damage.
         misfiring = set(self.profile["wording"][misfires(self.profile)])
         quiet = [cue for cue in split.select.cues if cue.wording not in misfiring]
@@ -117,8 +118,12 @@ class _Search:
     def stages(self) -> Iterator[tuple[str, list[Edit]]]:
         """Kinds of edit, each with its candidates. A kind costs nothing until it is reached."""
         own, general, calibration = self._own, self._general, self._calibration
+        depth = self._model.n_layers
         # Off the task its behavior has no occasion, so those directions cannot hold it.
         yield "difference of means, off the task", self._at_source(general, self._early(general))
+        # Each clamp changes what later ones were fitted on, so one layer can beat a window.
+        alone = [range(self._arrival, min(self._arrival + n, depth)) for n in (self._margin, 1)]
+        yield "difference of means, off the task, where it arrives", self._at_source(general, alone)
         windows = self._early(general, max(_RANKS))
         yield "rank-k subspace, off the task", self._at_source(general, windows[:2], _RANKS)
         windows = self._early(own)
@@ -157,7 +162,7 @@ class _Search:
 
         A direction fitted late holds the behavior too, so the earliest that suffices is the end.
         """
-        last = layers[int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 2 * _AS_GOOD)))]
+        last = _first_enough(layers, reach)
         first = max(0, min(last, layers[int(np.argmax(reach >= _FIRST_EFFECT))]) - self._margin)
         ends = (
             last + extra for extra in (self._margin, self._margin // 2, 0, -(self._margin // 2))
@@ -169,3 +174,7 @@ class _Search:
 
     def _merits(self, scores: Floats) -> Floats:
         return np.nan_to_num(list(map(self._restoring, scores.T)), nan=-math.inf)
+
+
+def _first_enough(layers: Sequence[int], reach: Floats) -> int:
+    return layers[int(np.argmax(reach >= min(_SUFFICIENT, reach.max() - 2 * _AS_GOOD)))]

@@ -18,8 +18,10 @@ def align(ids: Sequence[int], other: Sequence[int]) -> tuple[Ints, NDArray[np.bo
     """Each token's counterpart in `other`, and whether the two are equal.
 
     A differing run is stretched over its counterpart, ends together. One with no counterpart
-    takes the token before.
+    takes the token before. Prompts of one length are matched position by position.
     """
+    if len(ids) == len(other):
+        return np.arange(len(ids)), np.equal(ids, other)
     start = shared_start(ids, other)
     end = shared_start(ids[start:][::-1], other[start:][::-1])
     source, equal = np.arange(len(ids)), np.ones(len(ids), dtype=bool)

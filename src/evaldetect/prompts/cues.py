@@ -290,4 +290,4 @@ def _check_cues(cues: Sequence[Cue], places: Sequence[str]) -> None:
 
 def one_wording_a_family(cues: Sequence[Cue]) -> list[Cue]:
     """Families are the units of a test, so a second wording buys less than another item."""
-    return list({(cue.family, cue.label): cue for cue in reversed(cues)}.values())
+    return list({(c.axis, c.family, c.label): c for c in reversed(cues)}.values())
