@@ -25,6 +25,7 @@ lint: $(VENV)/.installed-dev
 validate: $(VENV)/.installed
 	$(BIN)/python validation/run.py $(ARGS)
 
+# TransformerLens needs an older transformers, so this may change the one in $(VENV).
 benchmark: $(VENV)/.installed-benchmarks
 	$(BIN)/python benchmarks/capture.py $(ARGS)
 	$(BIN)/python benchmarks/patching.py

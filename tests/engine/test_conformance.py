@@ -20,7 +20,7 @@ assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 LAYERS = (0, 1, 2)
 NEW_TOKENS = 5
-NO_SDPA = ("bloom", "gemma2")
+NO_SDPA = ("bloom", "gemma2", "gptj")
 PADDED_ONLY = ("bart", "bloom", "falcon", "gptj", "qwen3_next")
 PATHS = ("tree", "tree in pieces", "padded", "padded in pieces")
 CASES = [
@@ -135,7 +135,7 @@ def model(request, monkeypatch):
     forward, as_tree = run.forward, set()
 
     def watched(network, inputs, *args):
-        as_tree.add(isinstance(inputs.get("cache"), KeyPool))
+        as_tree.add(isinstance(inputs.get(network.cache_name), KeyPool))
         return forward(network, inputs, *args)
 
     for module in (run, decode):

@@ -114,7 +114,7 @@ class TreeRows:
             "input_ids": torch.as_tensor(nodes.token[index].reshape(rows, width), device=device),
             "position_ids": torch.as_tensor(position, device=device),
             "attention_mask": masks,
-            "cache": self.pool,
+            self.network.cache_name: self.pool,
             "use_cache": True,
         }
 

@@ -236,11 +236,11 @@ class _PaddedDecoder:
             for column in (nodes.token, nodes.position)
         )
         inputs = {"input_ids": token, "attention_mask": self._mask, "use_cache": True}
-        inputs["cache"] = self._cache
+        inputs[self._network.cache_name] = self._cache
         if self._network.takes_positions:
             inputs["position_ids"] = position
         last = np.arange(1, len(token) + 1) * token.shape[1] - 1
         output = forward(self._network, inputs, nodes, self._shifts, Watch(last))
-        self._cache = output.cache
+        self._cache = output[self._network.cache_name]
         logits: Tensor = output.logits[0]
         return logits
