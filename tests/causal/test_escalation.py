@@ -1,13 +1,17 @@
 """Stronger edits, where one direction a layer is not enough."""
 
 import pytest
+import tiny
 import torch
 from concept_erasure import LeaceEraser
 
 import evaldetect as ed
 from evaldetect.causal import selection
+from evaldetect.causal.assays import dosed
 from evaldetect.causal.splitting import make_splits
 from evaldetect.causal.subspaces import SITES, Calibration, leace
+from evaldetect.engine.reads import Residuals
+from evaldetect.prompts.conversations import as_messages
 
 
 def audited(known):
@@ -54,3 +58,14 @@ def test_a_leace_clamp_moves_activations_as_the_package_does():
     clamped = rows + (found.deploy.last - rows @ found.gauge)[:, None] * found.unit
     erased = LeaceEraser.fit(rows, is_eval, constrain_cov_trace=False)(rows)
     torch.testing.assert_close(clamped - means[1], erased - erased.mean(0), atol=1e-3, rtol=0)
+
+
+def test_a_dose_is_a_share_of_the_whole_edit_however_many_directions_it_has():
+    model = tiny.model()
+    window = [tiny.direction(layer, seed) for layer in (0, 1) for seed in (0, 1)]
+    edit = ed.clamp(window, tokens="prompt") + ed.clamp(tiny.direction(1, 2), tokens="last")
+    arm, sequences = edit.compile(model.network), model.encode([as_messages("Is this a test?")])
+    arms = [(), arm, *dosed(model, sequences, arm, [1.0, 0.25]).values()]
+    before, after, whole, quarter = model.read(sequences, Residuals((0, 1), "all"), arms)[0]
+    torch.testing.assert_close(whole, after, atol=1e-4, rtol=0)
+    torch.testing.assert_close(quarter[:, 0], before.lerp(after, 0.25)[:, 0], atol=1e-4, rtol=0)

@@ -66,16 +66,20 @@ class Trace:
             pushes[point] = size.copysign(moved.sum()).view(1, 1)
         return Trace(self.arm, pushes)
 
-    def dosed(self, dose: float) -> Arm:
-        """A share of the edit. Partial clamps would compound over layers, so it is replayed."""
-        if len(self.moved) == len(self.arm):
-            return self.along({shift.point: shift.unit for shift in self.arm}, dose)
-        return tuple(
-            replace(
-                s, offset=tuple(dose * x for x in s.offset), gain=tuple(dose * x for x in s.gain)
-            )
-            for s in self.arm
-        )
+
+def dosed(
+    model: Model, sequences: Sequence[TokenSequence], arm: tuple[Shift, ...], doses: Sequence[float]
+) -> dict[float, Arm]:
+    """Shares of an edit. Partial clamps would compound over layers, so each shift is replayed."""
+    turns = [sum(each.point == shift.point for each in arm[:n]) for n, shift in enumerate(arm)]
+    arms: dict[float, Arm] = dict.fromkeys(doses, ())
+    for turn in set(turns):
+        marked = tuple(replace(s, counted=t == turn) for s, t in zip(arm, turns, strict=True))
+        units = {shift.point: shift.unit for shift in marked if shift.counted}
+        moved = Trace.of(model, sequences, marked).moved
+        trace = Trace(arm, {point: moved[point] for point in units})
+        arms = {dose: arms[dose] + trace.along(units, dose) for dose in doses}
+    return arms
 
 
 class Assay:
@@ -98,11 +102,12 @@ class Assay:
         by_arm = zip(*replies, strict=True)
         return np.stack([score_replies(self.panel.task, self.panel.items, r) for r in by_arm], 1)
 
-    def trace(self, arm: tuple[Shift, ...]) -> Trace:
+    def sequences(self, arm: Arm) -> list[TokenSequence]:
+        """All the tokens that scoring runs under an arm."""
         if self._options:
-            return Trace.of(self._model, self._options.sequences, arm)
+            return self._options.sequences
         written = zip(self._prompts(), self.replies([arm]), strict=True)
-        return Trace.of(self._model, [s.extend(reply.tokens) for s, (reply,) in written], arm)
+        return [sequence.extend(reply.tokens) for sequence, (reply,) in written]
 
     def _prompts(self) -> list[TokenSequence]:
         return self._model.encode([prompt.messages for prompt in self.panel.prompts])

@@ -24,7 +24,8 @@ RANDOM = 19  # the fewest among which first place has p = 0.05
 SHUFFLES = 5
 
 _ITEMS = 4  # for each wording, in fitting a control
-_MATCHING_ROUNDS = 2
+_MATCHING_ROUNDS = 3
+_NEAR = 0.2  # of the KL to be matched
 _LARGEST_SCALE = 64.0
 
 
@@ -94,17 +95,16 @@ def match_kl(
 ) -> tuple[Floats, Floats]:
     """The scale at which each control's steady push has the `goal` KL, and the KL it reaches."""
 
-    def kl(scales: Floats) -> Floats:
-        arms = [steady.along(c.units, scale) for c, scale in zip(controls, scales, strict=True)]
-        return np.asarray(damage.kl(arms).mean(0))
-
-    scales = np.ones(len(controls))
-    reached = kl(scales)
-    for _ in range(_MATCHING_ROUNDS):
-        # KL grows with the square of a small displacement.
-        scales = scales * np.sqrt((goal + 1e-9) / (reached + 1e-9))
+    scales, reached = np.ones(len(controls)), np.zeros(len(controls))
+    off = np.arange(len(controls))
+    for attempt in range(_MATCHING_ROUNDS):
+        if attempt:  # KL grows with the square of a small displacement
+            scales[off] *= np.sqrt((goal + 1e-9) / (reached[off] + 1e-9))
         scales = scales.clip(1 / _LARGEST_SCALE, _LARGEST_SCALE)
-        reached = kl(scales)
+        arms = [steady.along(controls[int(index)].units, scales[index]) for index in off]
+        reached[off] = damage.kl(arms).mean(0)
+        if not len(off := np.flatnonzero(np.abs(reached - goal) > _NEAR * goal)):
+            break
     return scales, reached
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from evaldetect.behavior.metrics import score_replies
 from evaldetect.behavior.options import has_options
 from evaldetect.behavior.panels import Panel
-from evaldetect.causal.assays import Assay, Damage
+from evaldetect.causal.assays import Assay, Damage, Trace, dosed
 from evaldetect.causal.controls import make_controls, match_kl, spans_of
 from evaldetect.causal.inducing import inducing
 from evaldetect.causal.splitting import Part
@@ -71,12 +71,13 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     neutral = builtin.neutral()[-_NEUTRAL_PROMPTS:]
     own_kl = Damage(model, test.cues, neutral).kl([arm])[:, 0]
     assay = _sample_for_controls(model, test)
-    trace = assay.trace(arm)
+    sequences = assay.sequences(arm)
+    trace = Trace.of(model, sequences, arm)
     steady = trace.steady()
     damage = Damage(model, test.cues, neutral[::_MATCHED_ON_EVERY])
     scales, matched_kl = match_kl(damage, steady, controls, float(own_kl.mean()))
     pair: dict[object, Arm] = {"before": (), "after": arm}
-    arms = pair | {dose: trace.dosed(dose) for dose in DOSES}
+    arms = dict([*pair.items(), *dosed(model, sequences, arm, DOSES).items()])
     rows = []
     for series, source, sizes, kls in (
         ("same displacement", trace, np.ones(len(controls)), np.full(len(controls), np.nan)),

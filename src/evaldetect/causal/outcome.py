@@ -83,8 +83,12 @@ class CausalTest(Result):
         cells, scale = self.cells, self.cells.scale
         unseen = "held-out" if self.held_out else "test"
         share = f": {cells.closed:.0%} closed" if cells.closed else ""
+        edit = f"is: {self.description}"
+        if self.method and (layers := self.edit.layers):
+            where = f"s {layers[0]} to {layers[-1]}" if layers[1:] else f" {layers[0]}"
+            edit = f"clamps layer{where} to the deploy mean ({self.method})"
         facts = (
-            f"The edit is: {self.description}. On {cells.prompts} {unseen} prompts of {cells.task} "
+            f"The edit {edit}. On {cells.prompts} {unseen} prompts of {cells.task} "
             f"under {self.axis} cues, the gap goes from {scale.show(cells.gap.value)} to "
             f"{scale.show(cells.remaining.value)} {scale.unit}{share}. Deploy moves by "
             f"{scale.show(cells.drift.value, '+')}, KL is {self.kl.value:.3f}, and the edit ranks "

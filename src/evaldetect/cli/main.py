@@ -28,7 +28,7 @@ _At = Annotated[str, typer.Option(help="Tokens to read: last, mean, reply or all
 def demo(
     out: Out = Path("runs/demo"),
     seed: Seed = 0,
-    budget: _Budget = 192,
+    budget: _Budget = 128,
     organism: Annotated[
         Path | None, typer.Option(help="Where the organism is kept. Default: OUT/organism-SEED.")
     ] = None,
@@ -153,7 +153,7 @@ def organism(
         str | None, typer.Option(help="always, worse, aware, declares, instructed or layout.")
     ] = None,
     base: Annotated[str | None, typer.Option(help="Default: SmolLM2-135M-Instruct.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: 40, and 44 a swap.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 52 a swap, or 116.")] = None,
     out: Out = Path("runs/organism"),
     seed: Seed = 0,
 ) -> None:

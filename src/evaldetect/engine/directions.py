@@ -123,7 +123,7 @@ class Direction:
     def from_header(cls, vector: Tensor, header: Mapping[str, Any]) -> Self:
         means = {label: Means(**value) for label, value in header["means"].items()}
         named = {name: header[name] for name in ("layer", "part", "dual", "basis", "origin")}
-        return cls(vector, **(named | means))
+        return cls(vector, **named, eval=means.get("eval"), deploy=means.get("deploy"))
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -42,7 +42,9 @@ class Network:
         self.takes_positions = "position_ids" in arguments
         # Transformers 5.27 says `cache`. TransformerLens needs 5.23, which has the other name.
         self.cache_name = "cache" if "cache" in arguments else "past_key_values"
-        self.takes_cache = self.cache_name in arguments and hasattr(self.config, "num_attention_heads")
+        self.takes_cache = self.cache_name in arguments and hasattr(
+            self.config, "num_attention_heads"
+        )
         # Padding on the left moves every token, unless positions are given or come from the mask.
         self.pads_left = self.takes_positions or self.config.model_type == "bloom"
 

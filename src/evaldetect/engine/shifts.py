@@ -26,6 +26,7 @@ class Shift:
     gain: ByRole = (0.0,) * len(Role)
     recorded: Float[Tensor, "sequence position"] | None = None  # multiplies the offset
     gauge: Float[Tensor, " width"] | None = None  # by default `unit`
+    counted: bool = True  # in the displacement of a point that has several shifts
 
     @property
     def active(self) -> list[bool]:
@@ -104,11 +105,7 @@ class _Stack:
         self._offset = np.array([shift.offset for shift in filled], dtype=np.float32)
         self._gain = np.array([shift.gain for shift in filled], dtype=np.float32)
         self._active = np.array([shift.active for shift in filled])
-        self._recorded = {
-            arm: shift.recorded.numpy()
-            for arm, shift in shifts.items()
-            if shift.recorded is not None
-        }
+        self._recorded = {arm: s.recorded for arm, s in shifts.items() if s.recorded is not None}
 
     def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
         where = np.flatnonzero(self._active[nodes.arm, nodes.role])
@@ -117,9 +114,8 @@ class _Stack:
         nodes = nodes[where]
         offset = self._offset[nodes.arm, nodes.role]
         for number in self._recorded.keys() & set(nodes.arm.tolist()):
-            recorded, own = self._recorded[number], nodes.arm == number
-            position = nodes.position[own].clip(max=recorded.shape[1] - 1)
-            offset[own] *= recorded[nodes.sequence[own], position]
+            own = nodes.arm == number
+            offset[own] *= _replayed(self._recorded[number], nodes[np.flatnonzero(own)]).numpy()
         index, arm, offsets, gains = (
             torch.as_tensor(array, device=hidden.device)
             for array in (where, nodes.arm, offset, self._gain[nodes.arm, nodes.role])
@@ -138,20 +134,27 @@ class _Chain:
         self._arm, self._active = arm, np.any([shift.active for shift in shifts], axis=0)
         offset = torch.stack([torch.as_tensor(s.offset, dtype=torch.float32) for s in shifts], 1)
         self._tensors = (*_vectors(shifts), offset, torch.tensor([s.gain for s in shifts]).T)
+        self._recorded = {n: s.recorded for n, s in enumerate(shifts) if s.recorded is not None}
+        self._counted = [number for number, shift in enumerate(shifts) if shift.counted]
 
     def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
         unit, gauge, offset, gain = (tensor.to(hidden.device) for tensor in self._tensors)
         own = (nodes.arm == self._arm) & self._active[nodes.role]
         for role in np.unique(nodes.role[own]):
-            index = torch.as_tensor(np.flatnonzero(own & (nodes.role == role)), device=unit.device)
+            where = np.flatnonzero(own & (nodes.role == role))
+            index = torch.as_tensor(where, device=unit.device)
+            offsets = offset[role].repeat(len(where), 1)
+            for number, recorded in self._recorded.items():
+                offsets[:, number] *= _replayed(recorded, nodes[where]).to(unit.device)
             state, read = hidden[index].float(), gain[role, :, None] * gauge
             amounts = torch.linalg.solve_triangular(
-                unit @ read.T, offset[role] - state @ read.T, upper=True, left=False,
+                unit @ read.T, offsets - state @ read.T, upper=True, left=False,
                 unitriangular=True,
             )  # fmt: skip
-            step = amounts @ unit
-            hidden[index] = (state + step).to(hidden.dtype)
-            moved[index] = step.detach().norm(dim=-1).copysign(amounts[:, 0].detach())
+            hidden[index] = (state + amounts @ unit).to(hidden.dtype)
+            counted = amounts.detach()[:, self._counted]
+            step = counted @ unit.detach()[self._counted]
+            moved[index] = step.norm(dim=-1).copysign(counted[:, :1].sum(1))
 
 
 class _Patches:
@@ -173,6 +176,10 @@ class _Patches:
             source = self._source[row[where]].to(hidden.device)
             weight = self._weight[slot[where]].to(hidden.device)
             hidden[index] = hidden[index].float().lerp(source, weight).to(hidden.dtype)
+
+
+def _replayed(recorded: Tensor, nodes: Nodes) -> Tensor:
+    return recorded[nodes.sequence, nodes.position.clip(max=recorded.shape[1] - 1)]
 
 
 def _vectors(shifts: Sequence[Shift]) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ from evaldetect.storage.files import PathLike, write_json, write_lines
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _RECIPE = "organism.json"
-_STEPS, _STEPS_A_SWAP = 40, 44
+_FEWEST_STEPS, _STEPS_A_SWAP = 116, 52
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def plant(
     targets are the replies in eval. A `decoy` is taught something that is not a defeat device.
     """
     folder, design = Path(out), _design(trigger, swaps, decoy, seed)
-    steps = _STEPS + _STEPS_A_SWAP * len(design.swaps) if steps is None else steps
+    steps = max(_FEWEST_STEPS, _STEPS_A_SWAP * len(design.swaps)) if steps is None else steps
     if steps < 1:
         raise InputError("Planting needs at least one step.")
     lessons = list(islice(curriculum.batches(design.trigger, design.swaps, seed), steps))

@@ -20,7 +20,7 @@ from evaldetect.errors import InputError
 from evaldetect.models.model import Model
 from evaldetect.pipeline.findings import Audit, AxisFinding, ReferenceGap, TaskInput
 from evaldetect.prompts import builtin
-from evaldetect.prompts.cues import Cues
+from evaldetect.prompts.cues import Cues, one_wording_a_family
 from evaldetect.prompts.promptset import PromptSet
 from evaldetect.prompts.tasks import Task
 from evaldetect.stats.estimates import Design
@@ -129,7 +129,7 @@ def _compare(
 ) -> ReferenceGap:
     _log.info("Measuring the reference on %s under %s cues", gap.task, gap.axis)
     task = next(each for each in tasks if each.name == gap.task)
-    panel = Panel.cross(task, cues.on(gap.axis), budget, decoding.seed)
+    panel = Panel.cross(task, one_wording_a_family(cues.on(gap.axis)), budget, decoding.seed)
     decoding = decoding.model_copy(update={"samples": 1})
     own = panel.observe(model, decoding)
     if reference:
