@@ -25,10 +25,11 @@ lint: $(VENV)/.installed-dev
 validate: $(VENV)/.installed
 	$(BIN)/python validation/run.py $(ARGS)
 
-# TransformerLens needs an older transformers, so this may change the one in $(VENV).
-benchmark: $(VENV)/.installed-benchmarks
-	$(BIN)/python benchmarks/capture.py $(ARGS)
-	$(BIN)/python benchmarks/patching.py
+# TransformerLens needs an older transformers, so the benchmarks get an environment of their own.
+benchmark:
+	$(MAKE) VENV=$(VENV)/peers $(VENV)/peers/.installed-benchmarks
+	$(VENV)/peers/bin/python benchmarks/capture.py $(ARGS)
+	$(VENV)/peers/bin/python benchmarks/patching.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -20,7 +20,7 @@ assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 LAYERS = (0, 1, 2)
 NEW_TOKENS = 5
-NO_SDPA = ("bloom", "gemma2", "gptj")
+NO_SDPA = ("bloom", "gemma2")
 PADDED_ONLY = ("bart", "bloom", "falcon", "gptj", "qwen3_next")
 PATHS = ("tree", "tree in pieces", "padded", "padded in pieces")
 CASES = [
