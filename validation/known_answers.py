@@ -54,7 +54,7 @@ def _chosen(model, task, cues, budget: int) -> tuple[ed.Edit, str, float]:
     split = make_splits(cues, [task], budget, SEED)[0]
     found = select(model, split)
     damage = Damage(model, split.test.cues, builtin.neutral()[-24:])
-    method = next(each.method for each in found.attempts if each.edit == str(found.edit))
+    method = next(each.method for each in found.attempts if each.chosen)
     return found.edit, method, float(damage.kl([found.edit.compile(model.network)]).mean())
 
 

@@ -33,6 +33,7 @@ def test_it_stops_at_the_first_edit_that_passes_and_that_edit_transfers(rank):
     audit = audited(known)
     *failed, last = audit.causal.attempts
     assert last.passed and not any(each.passed for each in failed)
+    assert audit.causal.method == last.method
     assert "off the task" in audit.causal.method and (audit.edit.rank > 1) == (rank > 1)
     assert other_gap_left(known, audit.edit) < 0.2
 

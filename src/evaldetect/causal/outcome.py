@@ -69,7 +69,7 @@ class CausalTest(Result):
     @property
     def method(self) -> str | None:
         """The kind of edit that the audit chose, or None for a user's own."""
-        return next((each.method for each in self.attempts if each.edit == self.description), None)
+        return next((each.method for each in self.attempts if each.chosen), None)
 
     def direction(self) -> Direction:
         """Of the edit's directions, the one that closes most of the gap alone."""

@@ -78,6 +78,7 @@ class Attempt(Record):
     restored: float
     kl: float
     passed: bool
+    chosen: bool = False
 
 
 class ControlOutcome(Record):

@@ -36,7 +36,7 @@ _SAFE_KL = 0.9 * LARGEST_KL
 _AS_GOOD = 0.02
 _CLEARLY_BETTER = 0.1  # what a later kind needs, since it is likelier to hold the behavior
 _RANKS = (2, 4)
-_LARGEST_BUDGET = 192  # every wording is used at any budget, and more items choose no better
+_LARGEST_BUDGET = 192  # every wording is used at any budget, and each candidate reruns them all
 _FITTING, _DAMAGE = slice(12), slice(12, 24)  # of the neutral prompts; the test takes the rest
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Selection:
 def select(model: Model, split: Split) -> Selection:
     """The first kind of edit that passes on the select split, or else the best of them all."""
     search, attempts = _Search(model, split), []
-    best, edit = -math.inf, Edit()
+    best, edit, chosen = -math.inf, Edit(), 0
     for method, candidates in search.stages():
         if not (candidates := list(dict.fromkeys(filter(None, candidates)))):
             continue
@@ -69,9 +69,10 @@ def select(model: Model, split: Split) -> Selection:
         )  # fmt: skip
         _log.info("Tried %s: restored %.2f, KL %.3f", method, restored[choice], harm[choice])
         if merit[choice] > best + _CLEARLY_BETTER or not edit:
-            best, edit = merit[choice], candidates[choice]
+            best, edit, chosen = merit[choice], candidates[choice], len(attempts) - 1
         if passes[choice]:
             break
+    attempts = [each.model_copy(update={"chosen": n == chosen}) for n, each in enumerate(attempts)]
     return Selection(edit, search.profile, attempts)
 
 
