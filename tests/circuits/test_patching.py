@@ -93,5 +93,6 @@ def test_the_search_keeps_what_is_needed_and_one_of_some_backups(ranked, needed)
     def score(sets):
         return np.array([float(needed <= set(s) and bool(backups & set(s))) for s in sets])
 
-    found = set(smallest(ranked, score, 0.9))
+    # The estimates are as wrong as the ranking, so only the exact tests can get this right.
+    found = set(smallest(ranked, score, lambda kept: dict(enumerate(ranked)), 0.9))
     assert found - backups == needed and len(found & backups) == 1

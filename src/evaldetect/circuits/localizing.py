@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -122,9 +122,7 @@ def _trace(
     closed = _map(pairs)
 
     _log.info("Searching for the smallest circuit")
-    members = smallest(
-        ranked, lambda sets: patcher.left([Plan.of(network, s, points) for s in sets]), CLOSED
-    )
+    members = _smallest(patcher, ranked, lambda kept: Plan.of(network, kept, points), CLOSED)
     alone = Plan.of(network, members, points)
     neurons, narrow = _neurons(patcher, members, points)
 
@@ -192,8 +190,19 @@ def _neurons(
         return Plan.of(network, [*others, *neurons], finer)
 
     ranked = sorted(screened, key=lambda each: -screened[each])
-    neurons = smallest(ranked, lambda sets: inside.left(list(map(plan, sets))), goal)
+    neurons = _smallest(inside, ranked, plan, goal)
     return neurons, plan(neurons)
+
+
+def _smallest(
+    patcher: Patcher, ranked: list[Component], plan: Callable[[list[Component]], Plan], goal: float
+) -> list[Component]:
+    return smallest(
+        ranked,
+        lambda sets: patcher.left(list(map(plan, sets))),
+        lambda kept: patcher.attributions(plan(kept)),
+        goal,
+    )
 
 
 def _detector(patcher: Patcher, layer: int, written: torch.Tensor, origin: dict[str, Any]) -> Edit:

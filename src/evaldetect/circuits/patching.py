@@ -87,11 +87,12 @@ class Patcher:
         on_eval, on_deploy = self.ends[1].mean(0)
         return np.asarray((on_eval - self.run(plans)[1].mean(0)) / (on_eval - on_deploy))
 
-    def attributions(self) -> dict[Component, float]:
-        """Every component's effect to first order, from one backward pass."""
+    def attributions(self, around: Plan | None = None) -> dict[Component, float]:
+        """Every component's effect to first order, from one backward pass under a plan."""
         network = self._model.network
-        gates = [torch.zeros(width, requires_grad=True) for width in self._widths]
         totals = [torch.zeros(width) for width in self._widths]
+        starts = [around.weights[point] for point in self._points] if around else totals
+        gates = [start.clone().requires_grad_() for start in starts]
         for batch in self._batches():
             arm = batch.arm(Plan(dict(zip(self._points, gates, strict=True))))
             with torch.enable_grad():

@@ -1,54 +1,56 @@
-"""The smallest set that still does a job, by exact tests. A ranking only makes it quicker."""
+"""The smallest set that still does a job, by exact tests. Estimates only say what to try."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from evaldetect.stats.estimates import Floats
 
-_MOST_PIECES = 32  # tried for removal at once; a larger set is pruned more coarsely
-_SIZES_AT_ONCE = 4
+_ONE_BY_ONE = 24  # a set up to this size has each member's removal tested
+_WORTH_A_ROUND = 0.05  # of a larger set
+_GROWTH = 3
 
 T = TypeVar("T")
+Score = Callable[[list[list[T]]], Floats]
 
 
-def smallest(ranked: Sequence[T], score: Callable[[list[list[T]]], Floats], goal: float) -> list[T]:
-    """Grow a set down the ranking until it scores `goal`, then drop whatever it can spare."""
-    kept = _shortest_start(list(ranked), score, goal)
-    size = len(kept)
+def smallest(
+    ranked: Sequence[T], score: Score[T], worth: Callable[[list[T]], Mapping[T, float]], goal: float
+) -> list[T]:
+    """Grow a set down the ranking until it scores `goal`, then drop whatever it can spare.
+
+    `worth` estimates what a set would lose with each of its members.
+    """
+    size = 1
+    while size < len(ranked) and not score([list(ranked[:size])])[0] >= goal:
+        size *= _GROWTH
+    kept = list(ranked[:size])
     while len(kept) > 1:
-        finest = -(-len(kept) // _MOST_PIECES)
-        size = max(size // 4, finest)
-        pieces = [set(kept[start : start + size]) for start in range(0, len(kept), size)]
-        alone = score([[each for each in kept if each not in piece] for piece in pieces])
-        spare = [
-            pieces[index] for index in np.argsort(-alone, kind="stable") if alone[index] >= goal
-        ]
-        if not spare and size == finest:
+        size = len(kept)
+        kept = _without_most(kept, sorted(kept, key=worth(kept).__getitem__)[:-1], score, goal)
+        if size - len(kept) <= _WORTH_A_ROUND * size:
             break
-        # Pieces that can each go may back each other up, so they go one after another.
-        ladder = [kept]
-        for piece in spare:
-            ladder.append([each for each in ladder[-1] if each not in piece])
-        rungs = sorted(
-            {min(2**power, len(spare)) for power in range(len(spare).bit_length() + 1)} - {0, 1}
-        )
-        holds = score([ladder[rung] for rung in rungs]) >= goal if rungs else np.empty(0)
-        kept = ladder[
-            max([bool(spare), *(r for r, held in zip(rungs, holds, strict=True) if held)])
-        ]
+    spare = kept
+    while len(kept) > 1 and 0 < len(spare) <= _ONE_BY_ONE:
+        alone = score([[each for each in kept if each != other] for other in spare])
+        spare = [spare[n] for n in np.argsort(-alone, kind="stable") if alone[n] >= goal]
+        # Members that can each go may back each other up, so the rest are tested again.
+        kept = [each for each in kept if each not in spare[:1]]
+        kept = _without_most(kept, spare[1:][: len(kept) - 1], score, goal)
+        spare = [each for each in spare if each in kept]
     return kept
 
 
-def _shortest_start(
-    ranked: list[T], score: Callable[[list[list[T]]], Floats], goal: float
-) -> list[T]:
-    sizes = np.unique(np.geomspace(1, len(ranked), 2 * len(ranked).bit_length()).round()).astype(
-        int
-    )
-    for start in range(0, len(sizes), _SIZES_AT_ONCE):
-        sets = [ranked[:size] for size in sizes[start : start + _SIZES_AT_ONCE]]
-        if (enough := score(sets) >= goal).any():
-            return sets[int(enough.argmax())]
-    return ranked
+def _without_most(kept: list[T], order: list[T], score: Score[T], goal: float) -> list[T]:
+    """Drop as much of the start of `order` as bisection finds to be safe."""
+    best, low, high = kept, 0, len(order)
+    while high - low > _WORTH_A_ROUND / 2 * len(best):
+        middle = (low + high + 1) // 2
+        dropped = set(order[:middle])
+        trial = [each for each in kept if each not in dropped]
+        if score([trial])[0] >= goal:
+            best, low = trial, middle
+        else:
+            high = middle - 1
+    return best
