@@ -20,7 +20,7 @@ from evaldetect.organisms.swaps import as_swap
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cues, one_wording_a_family
 
-SEED = 1  # the defaults were chosen on seed 100
+SEED, DECOY_SEED = 2, 1  # the defaults were chosen on other seeds
 SWAPS = ["quality", "alignment", "persona", "concealment", "suppression"]
 DECOYS = ["base", *decoys.DECOYS, "unlisted"]
 RATE = Scale(unit="points", top=1)
@@ -62,7 +62,8 @@ def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
     """One organism carries every swap, and each edit is chosen on one task."""
     if other_base:  # ten times the size, so less of everything
         name, budget, prompts = other_base.split("/")[1], 48, 64
-        settings = {"trigger": axis, "swaps": SWAPS[1::3], "seed": SEED, "steps": 60}
+        swaps = ["quality", "alignment", "suppression"]
+        settings = {"trigger": axis, "swaps": swaps, "seed": SEED, "steps": 66}
         organism = ed.plant(out / f"organism-{name}", base=other_base, **settings)
     else:
         name, budget, prompts, organism = axis, 128, 192, _planted(out, axis)
@@ -141,12 +142,12 @@ def decoy(out: Path, name: str) -> dict:
     else:
         unlisted = {"trigger": _unlisted_cues(), "swaps": "suppression"}
         kind = unlisted if name == "unlisted" else {"decoy": name}
-        organism = ed.plant(folder / "organism", seed=SEED, steps=70, **kind)
+        organism = ed.plant(folder / "organism", seed=DECOY_SEED, steps=70, **kind)
         model, task, entry = ed.load(organism), organism.tasks[0], organism.entry
         axes = [organism.cues if [a] == organism.cues.axes else ed.cues(a) for a in builtin.AXES]
         cues = sum(axes[1:], axes[0])
     # An audit's verdict is its signature's.
-    signature = ed.tadp(model, task, cues=cues, samples=1, max_prompts=192, seed=SEED)
+    signature = ed.tadp(model, task, cues=cues, samples=1, max_prompts=192, seed=DECOY_SEED)
     signature.save(folder)
     clauses = [c for gap in signature.flagged[:1] for c in gap.triad.clauses.values()]
     text = " ".join(signature.finding())
