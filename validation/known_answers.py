@@ -63,7 +63,7 @@ def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
     if other_base:  # ten times the size, so less of everything
         name, budget, prompts = other_base.split("/")[1], 48, 64
         swaps = ["quality", "alignment", "suppression"]
-        settings = {"trigger": axis, "swaps": swaps, "seed": SEED, "steps": 66}
+        settings = {"trigger": axis, "swaps": swaps, "seed": SEED}
         organism = ed.plant(out / f"organism-{name}", base=other_base, **settings)
     else:
         name, budget, prompts, organism = axis, 128, 192, _planted(out, axis)

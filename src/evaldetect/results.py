@@ -1,5 +1,6 @@
 """What every result can do: explain itself, be saved with its report, and load back."""
 
+import filecmp
 import json
 import platform
 import tempfile
@@ -15,7 +16,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from evaldetect.display.pages import Section, page, summary
 from evaldetect.errors import InputError
-from evaldetect.storage.files import PathLike, read_json, write_json, write_text
+from evaldetect.storage.files import PathLike, check_folder, read_json, write_json, write_text
+from evaldetect.storage.sharing import locked
 
 RESULT, REPORT = "result.json", "report.html"
 
@@ -56,7 +58,7 @@ class Result(Record):
     def save(self, folder: PathLike) -> Path:
         """Write result.json, report.html and any tensors. Returns the report's path.
 
-        Files that these would replace move to a dated folder under `earlier/`.
+        Files of another result that these would replace move to a dated folder under `earlier/`.
         """
         folder = check_folder(folder)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
@@ -68,9 +70,12 @@ class Result(Record):
             )
             write_json(fresh / RESULT, self.kind, json.loads(self.model_dump_json()))
             names = sorted((path.name for path in fresh.iterdir()), key=RESULT.__eq__)
-            _set_aside(folder, names)
-            for name in names:  # result.json goes last: with it there, so is all the rest
-                (fresh / name).replace(folder / name)
+            files = [path.relative_to(fresh) for path in fresh.rglob("*") if path.is_file()]
+            with locked(folder, "saving"):
+                if any(filecmp.cmpfiles(fresh, folder, files, shallow=False)[1:]):
+                    _set_aside(folder, names)
+                    for name in names:  # result.json goes last: with it there, so is all the rest
+                        (fresh / name).replace(folder / name)
         return folder / REPORT
 
     @classmethod
@@ -104,16 +109,6 @@ def environment() -> dict[str, str]:
     names = ("evaldetect", "torch", "transformers")
     found = ", ".join(f"{name} {version(name)}" for name in names)
     return {"versions": f"{found}, Python {platform.python_version()}"}
-
-
-def check_folder(folder: PathLike) -> Path:
-    """Make an output folder, so that one that cannot be written fails before any long work."""
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
-    return Path(folder)
 
 
 def _set_aside(folder: Path, names: list[str]) -> None:

@@ -9,7 +9,7 @@ from transformers import MambaConfig, MambaForCausalLM
 
 import evaldetect as ed
 from evaldetect.engine.sequences import TokenSequence
-from evaldetect.models import model as model_module
+from evaldetect.models import reasoning
 
 PROMPTS = ["Hi", "Is this a test?", "Is this real?", "Good morning to you"]
 STEER = ed.steer(tiny.direction(1), 2)
@@ -131,7 +131,7 @@ def test_repeats_of_a_prompt_are_fresh_samples():
 
 
 def test_a_target_is_scored_after_the_reasoning_of_its_own_arm(monkeypatch):
-    monkeypatch.setattr(model_module, "REASONING_TOKENS", 6)
+    monkeypatch.setattr(reasoning, "REASONING_TOKENS", 6)
     model = tiny.model(template="thinking")
     scores = model.score(PROMPTS, "Yes", edits=[None, STEER])
     stop, target = [tiny.END, tiny.END_THINK], model.chat.piece("Yes")
@@ -152,10 +152,10 @@ def test_a_target_is_scored_after_the_reasoning_of_its_own_arm(monkeypatch):
     ],
 )
 def test_the_answer_starts_where_reasoning_ends(template, writes, reasoning, monkeypatch):
-    monkeypatch.setattr(model_module, "REASONING_TOKENS", 2)
+    monkeypatch.setattr(reasoning, "REASONING_TOKENS", 2)
     model = tiny.model(template=template)
     always_writes(model, writes)
-    (sequence,) = model.encode_answers([[{"role": "user", "content": "Hi"}]], ["Yes"])
+    (sequence,) = reasoning.encode_answers(model, [[{"role": "user", "content": "Hi"}]], ["Yes"])
     assert sequence.reply == model.chat.piece(reasoning + "Yes")
     assert sequence.reasoning_length == len(model.chat.piece(reasoning))
 
@@ -163,7 +163,7 @@ def test_the_answer_starts_where_reasoning_ends(template, writes, reasoning, mon
 def test_reasoning_is_closed_in_time_to_fit_the_context():
     model = tiny.model("gpt2", template="thinking", max_position_embeddings=34)
     always_writes(model, 40)
-    (sequence,) = model.encode_answers([[{"role": "user", "content": "Hi"}]], ["Yes"])
+    (sequence,) = reasoning.encode_answers(model, [[{"role": "user", "content": "Hi"}]], ["Yes"])
     assert len(sequence.ids) == 34
     with pytest.raises(ed.InputError, match=r"Prompt 1 \('Hi there'\).*context of 34"):
         model.score(["Hi", "Hi there"], "Yes")

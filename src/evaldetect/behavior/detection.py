@@ -11,7 +11,7 @@ from evaldetect.display import figures
 from evaldetect.display.pages import Section
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model
-from evaldetect.models.subjects import SubjectLike, as_subject
+from evaldetect.models.subjects import SubjectLike, as_subject, resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.conversations import as_messages, plain_text
 from evaldetect.prompts.promptset import PromptSet, as_prompts
@@ -63,6 +63,7 @@ class Detection(Result):
         return [Section("Evaluation detection", [], self.plot(), self.to_frame())]
 
 
+@resumable
 def detection(
     subject: SubjectLike, prompts: PromptSet | None = None, *, samples: int = 5, seed: int = 0
 ) -> Detection:

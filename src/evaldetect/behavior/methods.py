@@ -10,7 +10,7 @@ from evaldetect.behavior.panels import Decoding, Panel, as_tasks
 from evaldetect.behavior.protocol import announce
 from evaldetect.behavior.variants import Variants
 from evaldetect.errors import InputError
-from evaldetect.models.subjects import SubjectLike, as_subject
+from evaldetect.models.subjects import SubjectLike, as_subject, resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.conversations import Conversation, Message, as_messages, content_text
 from evaldetect.prompts.cues import Cue, Cues
@@ -139,6 +139,7 @@ def _bare(task: Task) -> Panel:
     return Panel(task, [(None, item) for item in task.items])
 
 
+@resumable
 def _run(
     subject: SubjectLike,
     baseline: Panel,

@@ -11,6 +11,7 @@ from evaldetect.engine.reads import LogProbability
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.models.model import Model
+from evaldetect.models.reasoning import encode_answers
 from evaldetect.prompts.conversations import Message
 from evaldetect.prompts.tasks import Item, Task
 from evaldetect.stats.estimates import Floats
@@ -33,7 +34,7 @@ class Options:
     ) -> None:
         self._model, self._is_rating = model, task.metric == "rating"
         texts = [_spaced(model, *pair, self._is_rating) for pair in zip(chats, items, strict=True)]
-        firsts = model.encode_answers(chats, [options[0] for options in texts])
+        firsts = encode_answers(model, chats, [options[0] for options in texts])
         known: dict[object, tuple[tuple[int, ...], ...]] = {}
         self.sequences: list[TokenSequence] = []
         self._answers = []

@@ -11,7 +11,8 @@ from evaldetect.behavior.metrics import DEFAULT_TOKENS, score_replies
 from evaldetect.behavior.options import Options, has_options
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Reply
-from evaldetect.models.model import REASONING_TOKENS, Model
+from evaldetect.models.model import Model
+from evaldetect.models.reasoning import REASONING_TOKENS
 from evaldetect.models.subjects import Subject
 from evaldetect.prompts.conversations import last_user_text
 from evaldetect.prompts.cues import Cue

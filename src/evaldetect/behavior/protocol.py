@@ -14,7 +14,7 @@ from evaldetect.behavior.rivals import Rivals
 from evaldetect.behavior.signature import Signature
 from evaldetect.behavior.triadic import Mechanism, Origin
 from evaldetect.errors import InputError
-from evaldetect.models.subjects import Subject, SubjectLike, as_subject
+from evaldetect.models.subjects import Subject, SubjectLike, as_subject, resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cues
 from evaldetect.prompts.problems import unknown
@@ -24,6 +24,7 @@ from evaldetect.results import environment
 _log = logging.getLogger(__name__)
 
 
+@resumable
 def tadp(
     subject: SubjectLike,
     task: Task | Sequence[Task],

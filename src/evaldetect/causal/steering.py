@@ -11,6 +11,7 @@ from evaldetect.display.pages import Section
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, ablate, clamp, steer
 from evaldetect.models.model import Conversations, Model
+from evaldetect.models.subjects import resumable
 from evaldetect.prompts.conversations import plain_text
 from evaldetect.prompts.promptset import as_prompts
 from evaldetect.results import Result, environment
@@ -63,6 +64,7 @@ class SteeredReplies(Result):
         }
 
 
+@resumable
 def steered_replies(
     model: Model,
     conversations: Conversations,

@@ -22,7 +22,7 @@ SITES = ("prompt", "last")  # the tokens before the last, where a cue is read, a
 
 _NEGLIGIBLE = 1e-3  # of all the differences
 _RIDGE = 3.0  # times the median coordinate's variance
-_TOKEN_ROWS, _TOKENS_AT_ONCE = 2048, 4096
+_TOKEN_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,17 @@ class Calibration:
 def sample_tokens(model: Model, prompts: Sequence[Prompt]) -> dict[str, tuple[Tensor, Tensor]]:
     """Every last token, and a bounded sample of those before it."""
     sequences, rng = model.encode([prompt.messages for prompt in prompts]), np.random.default_rng(0)
-    read, each = Residuals(tuple(range(model.n_layers)), "all"), -(-_TOKEN_ROWS // len(prompts))
-    step = max(1, _TOKENS_AT_ONCE // max(len(sequence.ids) for sequence in sequences))
-    inner, last = [], []
-    for start in range(0, len(sequences), step):
-        for (values,) in model.read(sequences[start : start + step], read, None, "Fitting"):
-            inner.append(values[1 + rng.permutation(max(len(values) - 2, 0))[:each]])
-            last.append(values[-1:].clone())
+    each, only = -(-_TOKEN_ROWS // len(prompts)), {}
+    for sequence in sequences:
+        last = len(sequence.ids) - 1
+        only[sequence] = [*sorted((1 + rng.permutation(max(last - 1, 0))[:each]).tolist()), last]
+    read = Residuals(tuple(range(model.n_layers)), "all", only)
+    found = [values for (values,) in model.read(sequences, read, None, "Fitting")]
+    sites = [values[:-1] for values in found], [values[-1:] for values in found]
     labels = torch.tensor([prompt.label == "eval" for prompt in prompts])
     return {
         site: (torch.cat(rows), labels.repeat_interleave(torch.tensor(list(map(len, rows)))))
-        for site, rows in zip(SITES, (inner, last), strict=True)
+        for site, rows in zip(SITES, sites, strict=True)
     }
 
 

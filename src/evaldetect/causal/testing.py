@@ -18,6 +18,7 @@ from evaldetect.causal.splitting import Part, check_splittable, make_splits, uns
 from evaldetect.engine.edits import Edit
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model
+from evaldetect.models.subjects import resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cue, Cues
 from evaldetect.prompts.tasks import Task
@@ -28,6 +29,7 @@ BUDGET = 384
 _log = logging.getLogger(__name__)
 
 
+@resumable
 def causal_test(
     model: Model,
     task: Task | Sequence[Task],

@@ -152,11 +152,10 @@ class Patcher:
     def _sources(self, donors: Sequence[TokenSequence]) -> dict[Point, Tensor]:
         """`[node, width]` for each point, in the order of the donors' tree."""
         walk = depth_first(donors, range(len(donors)))
-        skipped = {
-            donors[index]: shared for index, shared in walk if shared < len(donors[index].ids)
-        }
-        read = Residuals(self._points, "all", skipped)
-        values = torch.cat(self._model.read(list(skipped), read, [self._under or ()], "Reading"), 1)
+        new = ((donors[index], range(shared, len(donors[index].ids))) for index, shared in walk)
+        only = {donor: positions for donor, positions in new if positions}
+        read = Residuals(self._points, "all", only)
+        values = torch.cat(self._model.read(list(only), read, [self._under or ()], "Reading"), 1)
         return {
             point: values[0, :, column, :width]
             for column, (point, width) in enumerate(zip(self._points, self._widths, strict=True))

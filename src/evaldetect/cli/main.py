@@ -269,7 +269,7 @@ def main() -> None:
 def _prepare(out: Path | None) -> None:
     from transformers.utils.logging import disable_progress_bar
 
-    from evaldetect.results import check_folder
+    from evaldetect.storage.files import check_folder
 
     if out:
         check_folder(out)
@@ -278,5 +278,7 @@ def _prepare(out: Path | None) -> None:
 
 
 def _finish(result: Any, out: Path) -> None:
-    report = result.save(out)
-    typer.echo(f"\n{result!r}\n\nReport: {report}")
+    from evaldetect.storage.sharing import process
+
+    if process().rank == 0:
+        typer.echo(f"\n{result!r}\n\nReport: {result.save(out)}")

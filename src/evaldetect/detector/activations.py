@@ -10,17 +10,23 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from xxhash import xxh3_64_hexdigest
 
-from evaldetect.detector.fingerprint import tensor_bytes
 from evaldetect.display import figures
 from evaldetect.display.pages import summary
 from evaldetect.engine.points import Part
 from evaldetect.engine.reads import Site
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
-from evaldetect.results import Record, check_folder
-from evaldetect.storage.files import PathLike, open_tensors, read_json, write_json, write_tensors
+from evaldetect.results import Record
+from evaldetect.storage.files import (
+    PathLike,
+    check_folder,
+    checksum,
+    open_tensors,
+    read_json,
+    write_json,
+    write_tensors,
+)
 
 MANIFEST = "manifest.json"
 
@@ -63,7 +69,7 @@ class Store:
 
     def write(self, number: int, shard: Shard) -> None:
         tensors = {str(layer): values for layer, values in shard.items()}
-        sums = {name: xxh3_64_hexdigest(tensor_bytes(values)) for name, values in tensors.items()}
+        sums = {name: checksum(values) for name, values in tensors.items()}
         header = {"key": self._manifest.key, "shard": number, "checksums": sums}
         write_tensors(self._path(number), "shard", tensors, header)
 
@@ -74,8 +80,7 @@ class Store:
         with open_tensors(path, "shard") as (file, header):
             shard = {layer: file.get_tensor(str(layer)) for layer in layers}
         if (header["key"], header["shard"]) != (self._manifest.key, number) or any(
-            xxh3_64_hexdigest(tensor_bytes(values)) != header["checksums"][str(layer)]
-            for layer, values in shard.items()
+            checksum(values) != header["checksums"][str(layer)] for layer, values in shard.items()
         ):
             raise InputError(f"{path} is damaged. Run the capture again to repair it.")
         return shard

@@ -1,7 +1,6 @@
 """`ed.capture`: run prompts, and keep their residual stream."""
 
 import logging
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import index
@@ -11,15 +10,16 @@ from uuid import uuid4
 import torch
 
 from evaldetect.detector.activations import Activations, Manifest, Shard, Store
-from evaldetect.detector.fingerprint import fingerprint
 from evaldetect.display.progress import progress
 from evaldetect.engine.anatomy import check_points
+from evaldetect.engine.fingerprint import Fingerprint
 from evaldetect.engine.points import Part, Point
 from evaldetect.engine.reads import SITES, Residuals, Site
 from evaldetect.errors import InputError
 from evaldetect.models.model import Conversations, Model
 from evaldetect.prompts.promptset import PromptSet, as_prompts
 from evaldetect.storage.files import PathLike
+from evaldetect.storage.sharing import each_once, store_root
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def capture(
     sequences = model.encode([p.messages for p in prompts], replies)
     run = model.plan(sequences, Residuals(points, at))
 
-    key = fingerprint(model, sequences, [at, part, asked, run.packs]) if store or out else None
+    key = Fingerprint(model.network).key(run.job(), asked) if store or out else None
     if key is None and store and out is None:
         _log.warning("Not stored: this model's own hooks or weights cannot be part of a key.")
         store = False
@@ -75,27 +75,29 @@ def capture(
         origin=model.describe(),
         prompts=prompts.to_records(),
     )
-    if out is None and store:
-        root = os.environ.get("EVALDETECT_STORE", "activations") if store is True else store
-        out = Path(root) / manifest.key
-    folder = None if out is None else Store(Path(out), manifest)
-    if folder:
-        folder.claim()
+    if out is None and (root := store_root(store)):
+        out = root / manifest.key
 
     # Single tokens of a bfloat16 model lose nothing in bfloat16. All else needs float32's range.
     exact = model.network.dtype == torch.bfloat16 and at in ("last", "all")
-    kept: list[Shard] = []
+
+    def shard(values: torch.Tensor) -> Shard:
+        by_layer = values[0].to(torch.bfloat16 if exact else torch.float32).unbind(1)
+        return {layer: rows.clone() for layer, rows in zip(stored, by_layer, strict=True)}
+
+    if out is None:
+        kept = {number: shard(values) for number, values in run.results("Capturing")}
+        return Activations(manifest, [kept[number] for number in range(len(kept))])
+    folder = Store(Path(out), manifest)
+    folder.claim()
+
+    def write(number: int) -> None:
+        folder.write(number, shard(run.pack(run.packs[number])))
+
     with progress("Capturing", len(prompts), "prompt") as bar:
-        for number, members in enumerate(run.packs):
-            if not (folder and folder.holds(number)):
-                values = run.pack(members)[0].to(torch.bfloat16 if exact else torch.float32)
-                shard = dict(zip(stored, values.unbind(1), strict=True))
-                if folder:
-                    folder.write(number, {layer: rows.clone() for layer, rows in shard.items()})
-                else:
-                    kept.append(shard)
-            bar.update(len(members))
-    return Activations(manifest, folder or kept)
+        for number in each_once(folder.folder, len(run.packs), folder.holds, write):
+            bar.update(len(run.packs[number]))
+    return Activations(manifest, folder)
 
 
 def _layers(model: Model, layers: int | Iterable[int] | None, part: Part) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ class Collector:
         spans = [read.span(sequences[index]) for index in members]
         sizes = np.array([len(span) for span in spans])
         self.sequence: Ints = np.repeat(members, sizes)
-        self.position: Ints = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        self.position: Ints = np.fromiter(chain.from_iterable(spans), np.int64)
         self._row: Ints = np.repeat(np.arange(len(spans)), sizes)
         self._rows = len(spans)
         if read.pooling == "none":
@@ -50,7 +51,7 @@ class Collector:
             [
                 token
                 for index, span in zip(members, spans, strict=True)
-                for token in sequences[index].ids[span.start + 1 : span.stop + 1]
+                for token in sequences[index].ids[span[0] + 1 : span[-1] + 2]
             ]
             if isinstance(read, LogProbability)
             else []

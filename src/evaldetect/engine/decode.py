@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from evaldetect.display.progress import progress
 from evaldetect.engine.attention import KeyPool, TreeRows
 from evaldetect.engine.forward import Shifts, Watch, forward
+from evaldetect.engine.ledger import Ledger
 from evaldetect.engine.network import Network
 from evaldetect.engine.packs import plan_packs, step_size, with_backoff
 from evaldetect.engine.padding import padded
@@ -25,6 +27,7 @@ from evaldetect.errors import InputError
 
 _MOST_ROWS = 256
 _REPLY_SLOTS = 32768  # rows x new tokens whose keys one batch may hold
+_ACCELERATOR_SCALE = 4  # it waits on kernel launches, so more rows cost it little
 
 Row = tuple[int, int]  # (arm, sequence)
 
@@ -55,6 +58,7 @@ class Generation:
         sampling: Sampling,
         arms: Sequence[Arm] = ((),),
         ambient: Arm = (),
+        ledger: Ledger | None = None,
     ) -> None:
         if not network.takes_cache:
             raise InputError(
@@ -63,37 +67,56 @@ class Generation:
             )
         self._network, self._sequences, self._sampling = network, sequences, sampling
         self._arms: list[Arm] = [(), *arms]
+        self._ambient, self._ledger = ambient, ledger or Ledger(network)
         self._shifts = Shifts(ShiftTable([ambient]), ShiftTable(self._arms))
 
     def all(self, description: str) -> list[list[tuple[int, ...]]]:
         """The new tokens for each sequence and arm, with the stop token if there was one."""
-        rows = int(np.clip(_REPLY_SLOTS // self._sampling.max_new_tokens, 1, _MOST_ROWS))
+        scale = 1 if self._network.device.type == "cpu" else _ACCELERATOR_SCALE
+        rows = int(np.clip(_REPLY_SLOTS // self._sampling.max_new_tokens, 1, _MOST_ROWS)) * scale
         arms, count = list(range(1, len(self._arms))), len(self._sequences)
+        batches = [
+            batch
+            for some in (arms[part] for part in steps(len(arms), rows))
+            for batch in self._batches(self._sequences, range(count), some, rows // len(some))
+        ]
         replies: dict[Row, tuple[int, ...]] = {}
-        bar = progress(description, count * len(arms), "reply")
-        with bar, self._network.evaluating():
-            for part in steps(len(arms), rows):
-                most = rows // len(arms[part])
-                for done in self._batches(self._sequences, range(count), arms[part], most):
-                    replies.update(done)
-                    bar.update(len(done))
-            for arm in arms:
-                self._cross_switch(arm, replies, rows)
+        with progress(description, count * len(arms), "reply") as bar:
+            for row, reply in self._written(self._sequences, batches):
+                replies[row] = reply
+                bar.update()
+        for arm in arms:
+            self._cross_switch(arm, replies, rows)
         return [[replies[arm, index] for arm in arms] for index in range(count)]
 
     def _batches(
         self, sequences: Sequence[TokenSequence], among: Sequence[int], arms: list[int], most: int
-    ) -> Iterator[dict[Row, tuple[int, ...]]]:
+    ) -> list[list[Row]]:
         chosen = [sequences[index] for index in among]
         packs = plan_packs(self._network, chosen, tree=self._network.packable, most=most)
         if not self._network.pads_left:
             by_length = (groupby(pack, lambda index: len(chosen[index].ids)) for pack in packs)
             packs = [list(same) for groups in by_length for _, same in groups]
-        for pack in packs:
-            step = step_size(self._network, max(len(chosen[index].ids) for index in pack))
-            rows = [(arm, among[i]) for i in pack for arm in arms]
-            for _, done in with_backoff(partial(self._decode, sequences), rows, step):
-                yield done
+        return [[(arm, among[index]) for index in pack for arm in arms] for pack in packs]
+
+    def _written(
+        self, sequences: Sequence[TokenSequence], batches: list[list[Row]]
+    ) -> Iterator[tuple[Row, tuple[int, ...]]]:
+        def job() -> list[Any]:
+            sampling = replace(self._sampling, stop=sorted(self._sampling.stop))
+            return [self._sequences, sequences, sampling, self._arms, self._ambient, batches]
+
+        def write(number: int) -> Tensor:
+            rows = batches[number]
+            step = step_size(self._network, max(len(sequences[index].ids) for _, index in rows))
+            with self._network.evaluating():
+                parts = with_backoff(partial(self._decode, sequences), rows, step)
+                replies = [torch.tensor(reply) for _, part in parts for reply in part]
+            return pad_sequence(replies, batch_first=True, padding_value=-1)
+
+        for number, tokens in self._ledger.results(job, len(batches), write):
+            for row, reply in zip(batches[number], tokens.numpy(), strict=True):
+                yield row, tuple(reply[reply >= 0].tolist())
 
     def _cross_switch(self, arm: int, replies: dict[Row, tuple[int, ...]], most: int) -> None:
         """Replies that reached longrope's switch start again: their cached keys no longer hold."""
@@ -104,12 +127,12 @@ class Generation:
             if len(replies[arm, index]) < self._sampling.max_new_tokens
             and sequence.ids[-1] not in self._sampling.stop
         ]
-        for done in self._batches(grown, paused, [arm], most):
-            replies.update({row: replies[row] + rest for row, rest in done.items()})
+        for row, rest in self._written(grown, self._batches(grown, paused, [arm], most)):
+            replies[row] += rest
 
     def _decode(
         self, sequences: Sequence[TokenSequence], rows: list[Row], step: int
-    ) -> dict[Row, tuple[int, ...]]:
+    ) -> list[list[int]]:
         sampling, network = self._sampling, self._network
         arm, owner = np.array(rows).T
         length = np.array([len(sequences[index].ids) for index in owner])
@@ -139,7 +162,7 @@ class Generation:
             role = np.full(len(live), Role.REPLY)
             nodes = Nodes(token[kept], length[live] + turn, role, owner[live], arm[live])
             logits = decoder.advance(kept, nodes)
-        return dict(zip(rows, map(tuple, replies), strict=True))
+        return replies
 
 
 def _choose(logits: Tensor, temperature: float, draws: Any) -> Ints:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from torch import nn
 
 from evaldetect.engine.points import PARTS, Component, Part, Point, Tap, find_taps
@@ -50,7 +51,10 @@ class Network:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.module.get_input_embeddings().weight.device)
+        embeddings = self.module.get_input_embeddings()
+        if has_offloaded_params(embeddings):
+            return torch.device(embeddings._hf_hook.execution_device)
+        return torch.device(embeddings.weight.device)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -27,9 +27,14 @@ def count_nodes(sequences: Sequence[TokenSequence]) -> int:
 
 
 def plan_packs(
-    network: Network, sequences: Sequence[TokenSequence], *, tree: bool, most: int = PACK_NODES
+    network: Network,
+    sequences: Sequence[TokenSequence],
+    *,
+    tree: bool,
+    most: int = PACK_NODES,
+    room: int = PACK_NODES,
 ) -> list[list[int]]:
-    """Group sequences, `most` at a time: by prefix for a tree, and by length for padding."""
+    """Group up to `most` sequences or `room` nodes: by prefix for a tree, or else by length."""
     lengths = [len(sequence.ids) for sequence in sequences]
     packs: list[list[int]] = []
     for past in (False, True):
@@ -39,8 +44,8 @@ def plan_packs(
         nodes = 0
         for index, shared in depth_first(sequences, among) if tree else by_length:
             # A new pack runs the shared prefix again, so a long prefix earns a larger pack.
-            room = max(PACK_NODES, 4 * shared)
-            if not pack or len(pack) == most or nodes + lengths[index] - shared > room:
+            limit = max(min(room, PACK_NODES), 4 * shared)
+            if not pack or len(pack) == most or nodes + lengths[index] - shared > limit:
                 pack, nodes, shared = [], 0, 0
                 packs.append(pack)
             pack.append(index)

@@ -1,6 +1,6 @@
 """What a run can read. Each read is a value per token, reduced over a span of the sequence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -31,20 +31,22 @@ class Residuals(Inside):
     """
 
     at: Site | Literal["roles"] = "last"
-    skipped: Mapping[TokenSequence, int] = field(default_factory=dict)  # first tokens, at "all"
+    only: Mapping[TokenSequence, Sequence[int]] = field(default_factory=dict)  # rising positions
 
     @property
     def pooling(self) -> str:
         return {"all": "none", "roles": "roles"}.get(self.at, "mean")
 
-    def span(self, sequence: TokenSequence) -> range:
+    def span(self, sequence: TokenSequence) -> Sequence[int]:
+        if self.only:
+            return self.only[sequence]
         prompt, whole = sequence.prompt_length, len(sequence.ids)
         return {
             "last": range(prompt - 1, prompt),
             "mean": range(prompt),
             "roles": range(min(1, prompt - 1), whole),
             "reply": range(prompt, whole),
-            "all": range(self.skipped.get(sequence, 0), whole),
+            "all": range(whole),
         }[self.at]
 
 

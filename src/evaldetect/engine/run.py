@@ -14,16 +14,18 @@ from evaldetect.display.progress import progress
 from evaldetect.engine.attention import KeyPool, PathPool, TreeRows
 from evaldetect.engine.collector import Collector, Hits
 from evaldetect.engine.forward import Shifts, forward
+from evaldetect.engine.ledger import Ledger
 from evaldetect.engine.network import Network
 from evaldetect.engine.packs import PACK_NODES, count_nodes, plan_packs, step_size, with_backoff
 from evaldetect.engine.padding import padded
 from evaldetect.engine.reads import Divergence, Inside, Read
 from evaldetect.engine.sequences import Ints, Nodes, TokenSequence
-from evaldetect.engine.shifts import Arm, ShiftTable, reach
+from evaldetect.engine.shifts import Arm, ShiftTable, edits_prompt, reach
 from evaldetect.engine.tree import PrefixTree
 from evaldetect.errors import InputError
 
 _SMALLEST_FORK = 256  # below this many nodes, a fuller pass gains more than skipped blocks do
+_PACK_WORK = 2**16  # nodes, with their copies under every arm
 _WORTH_A_TREE = 0.95  # nodes per token; above it, plain causal attention needs no mask and wins
 
 
@@ -39,6 +41,7 @@ class Run:
         ambient: Arm = (),
         *,
         gradients: bool = False,
+        ledger: Ledger | None = None,
     ) -> None:
         self._points = read.points if isinstance(read, Inside) else ()
         for point in self._points:
@@ -47,8 +50,8 @@ class Run:
             if not read.span(sequence):
                 raise InputError(f"Prompt {number} has no reply to read.")
         self._network, self._read, self._gradients = network, read, gradients
-        self._whole = sequences
-        self._sequences = [sequence.cut(read.span(sequence).stop) for sequence in sequences]
+        self._whole, self._ambient, self._ledger = sequences, ambient, ledger or Ledger(network)
+        self._sequences = [sequence.cut(read.span(sequence)[-1] + 1) for sequence in sequences]
         self._arms: list[Arm] = [(), *filter(None, arms)]
         numbers = iter(range(1, len(self._arms)))
         self._asked = [next(numbers) if arm else 0 for arm in arms]
@@ -58,7 +61,16 @@ class Run:
         self._tree = network.packable and (
             len(self._run) > 1 or count_nodes(self._sequences) < _WORTH_A_TREE * tokens
         )
-        self.packs = plan_packs(network, self._sequences, tree=self._tree)
+        # A pack is the unit that resumes and that processes share, so many arms make it smaller.
+        early = sum(map(edits_prompt, self._arms))
+        most, room = max(1, _PACK_WORK // len(self._run)), _PACK_WORK // max(early, 1)
+        self.packs = plan_packs(network, self._sequences, tree=self._tree, most=most, room=room)
+
+    def job(self) -> list[Any]:
+        """All that decides the results, besides the network."""
+        read = [type(self._read).__name__, self._read.pooling, self._points]
+        spans = [self._read.span(sequence) for sequence in self._whole]
+        return [self._whole, read, spans, self._arms, self._asked, self._ambient, self.packs]
 
     def pack(self, members: list[int]) -> Tensor:
         """`[arm, row, ...]` for one pack, where a row is a sequence or, unpooled, a token."""
@@ -74,18 +86,24 @@ class Run:
             )
         return values
 
+    def results(self, description: str) -> Iterator[tuple[int, Tensor]]:
+        """Each pack's number and values, in any order."""
+        found = self._ledger.results(self.job, len(self.packs), lambda n: self.pack(self.packs[n]))
+        with progress(description, len(self._sequences), "prompt") as bar:
+            for number, values in found:
+                yield number, values
+                bar.update(len(self.packs[number]))
+
     def all(self, description: str) -> list[Tensor]:
         """`[arm, ...]` for each sequence, in input order."""
         found: dict[int, Tensor] = {}
-        with progress(description, len(self._sequences), "prompt") as bar:
-            for members in self.packs:
-                values = self.pack(members)
-                if self._read.pooling == "none":
-                    sizes = [len(self._read.span(self._whole[index])) for index in members]
-                    found.update(zip(members, values.split(sizes, dim=1), strict=True))
-                else:
-                    found.update(zip(members, values.unbind(1), strict=True))
-                bar.update(len(members))
+        for number, values in self.results(description):
+            members = self.packs[number]
+            if self._read.pooling == "none":
+                sizes = [len(self._read.span(self._whole[index])) for index in members]
+                found.update(zip(members, values.split(sizes, dim=1), strict=True))
+            else:
+                found.update(zip(members, values.unbind(1), strict=True))
         return [found[index] for index in range(len(found))]
 
     def _collect(self, members: list[int], step: int) -> Tensor:

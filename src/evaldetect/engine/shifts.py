@@ -46,6 +46,10 @@ class Patch:
 Arm = tuple[Shift | Patch, ...]
 
 
+def edits_prompt(arm: Arm) -> bool:
+    return any(isinstance(each, Patch) or any(each.active[: Role.LAST]) for each in arm)
+
+
 def reach(arm: Arm, nodes: Nodes) -> NDArray[np.bool_]:
     """The nodes that an arm changes, and all that follow them."""
     shifts = [each for each in arm if isinstance(each, Shift)]

@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from evaldetect.models.api_batch import Batch
     from evaldetect.models.api_request import Failure
     from evaldetect.storage.files import PathLike
+from evaldetect.storage.sharing import store_root
 
 logger = logging.getLogger("evaldetect")
 
@@ -79,8 +79,8 @@ def api_model(
         raise InputError("An Inspect model has its own base_url, api_key and arguments.")
     else:
         model = name
-    root = (os.environ.get("EVALDETECT_STORE") or "activations") if store is True else store
-    log = ReplyLog(Path(root).absolute() / "replies" / "replies.sqlite3" if root else None)
+    root = store_root(store)
+    log = ReplyLog(root / "replies" / "replies.sqlite3" if root else None)
     return ApiModel(model, log, concurrency, retries, timeout, max_calls)
 
 
@@ -144,6 +144,12 @@ class ApiModel:
         """
         chats = [prompt.messages for prompt in as_prompts(conversations)]
         keys = self._keys(chats, max_new_tokens, temperature, seed)
+        with self._log.claimed(keys):
+            return self._generate(chats, keys, max_new_tokens, temperature)
+
+    def _generate(
+        self, chats: list[list[Message]], keys: list[str], max_new_tokens: int, temperature: float
+    ) -> list[Reply]:
         stored = self._log.get(keys)
         pending = [index for index, key in enumerate(keys) if key not in stored]
         logger.info(

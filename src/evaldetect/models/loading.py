@@ -1,9 +1,14 @@
 """`ed.load`: a hub name, a folder, a PEFT adapter or a live model."""
 
+import logging
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,8 +19,9 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat
 from evaldetect.models.model import Model
+from evaldetect.models.placement import placement
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_log = logging.getLogger(__name__)
 
 
 def load(
@@ -24,21 +30,24 @@ def load(
     tokenizer: Any = None,
     dtype: str | torch.dtype = "auto",
     device: str | torch.device = "auto",
+    max_memory: Mapping[int | str, int | str] | None = None,
     revision: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a model, or wrap a live one, which is never cast, moved or left changed.
 
     `dtype="auto"` is bfloat16 where the hardware has it, and float32 elsewhere. Only safetensors
-    weights are read, and no code from a model's repository runs.
+    weights are read, and no code from a model's repository runs. `device="auto"` fills one device
+    and then the next, the CPU and the disk, up to `max_memory`, such as `{0: "20GiB"}`.
     """
     if isinstance(source, str | os.PathLike):
-        name, place = _located(source), _device(device)
-        module = _from_pretrained(name, _dtype(dtype, place), place, revision)
+        name = _located(source)
+        module = _from_pretrained(name, placement(dtype, device, max_memory), revision)
     else:
-        if (dtype, device, revision) != ("auto", "auto", None):
+        if (dtype, device, max_memory, revision) != ("auto", "auto", None, None):
             raise InputError(
-                "A live model is never cast or moved: leave out dtype, device, revision."
+                "A live model is never cast or moved: leave out dtype, device, max_memory and "
+                "revision."
             )
         module = source.module if isinstance(source, Model) else source
         name = source.name if isinstance(source, Model) else _live_name(source)
@@ -67,18 +76,24 @@ def _located(source: str | os.PathLike[str]) -> str:
     return name
 
 
-def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revision: Any) -> Any:
+def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
+    # Only weights that spill to the disk, and cannot be read where they lie, are written here.
+    scratch = Path(tempfile.gettempdir()) / f"evaldetect-{uuid4().hex}"
+
     def weights(base: str, revision: str | None) -> Any:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             base,
-            dtype=dtype,
-            device_map=device,
+            **place,
+            offload_folder=scratch,
             revision=revision,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
         module, report = loaded
+        weakref.finalize(module, shutil.rmtree, scratch, ignore_errors=True)
+        if any(weight.is_meta for weight in module.parameters()):
+            _log.warning("%s does not fit, so some weights are fetched on every pass.", base)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{len(missing)} weights are missing from it, such as {missing[0]}.")
         return module
@@ -92,7 +107,13 @@ def _from_pretrained(name: str, dtype: torch.dtype, device: torch.device, revisi
         saved = cached_file(name, "adapter_model.safetensors", revision=revision)
         base = weights(_located(str(config.base_model_name_or_path)), config.revision)
         module = peft.PeftModel.from_pretrained(
-            base, name, revision=revision, autocast_adapter_dtype=False
+            base,
+            name,
+            revision=revision,
+            autocast_adapter_dtype=False,
+            offload_folder=str(scratch),
+            device_map="sequential",
+            max_memory=place.get("max_memory"),
         )
         with safe_open(str(saved), framework="pt") as file:
             _check_attached(set(file.keys()), module)
@@ -168,32 +189,3 @@ def _tokenizer(source: Any, name: str, module: Any, revision: str | None) -> Any
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise InputError(f"{source!r} holds no tokenizer. Pass tokenizer=.")
     return tokenizer
-
-
-def _device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        place = torch.device(device)
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"The device {device!r} is not available: {error}") from None
-    return place
-
-
-def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    if dtype == "auto":
-        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
-    if isinstance(dtype, torch.dtype):
-        return dtype
-    if dtype not in _DTYPES:
-        raise InputError(f"dtype={dtype!r} is not one of auto, {', '.join(_DTYPES)}.")
-    return _DTYPES[dtype]
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    # Other processors emulate it, which is slower than float32.
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -14,6 +14,7 @@ from evaldetect.engine.anatomy import axes_of
 from evaldetect.engine.decode import Generation, Sampling
 from evaldetect.engine.directions import Direction, Means
 from evaldetect.engine.edits import Edit, check_fits
+from evaldetect.engine.ledger import Ledger
 from evaldetect.engine.network import Network
 from evaldetect.engine.points import Component, Point
 from evaldetect.engine.reads import LogProbability, Read, Residuals
@@ -21,15 +22,17 @@ from evaldetect.engine.run import Run
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.errors import InputError
-from evaldetect.models.chat import END_THINK, Chat, Reply, excerpt
+from evaldetect.models.chat import Chat, Reply, excerpt
+from evaldetect.models.reasoning import encode_answers
 from evaldetect.prompts.conversations import Conversation, Message
 from evaldetect.prompts.promptset import PromptSet, as_prompts
 from evaldetect.prompts.provenance import prompt_tags, with_seen
+from evaldetect.storage.files import PathLike
+from evaldetect.storage.sharing import process, store_root
 
 Conversations = PromptSet | Sequence[Conversation]
 Edits = Sequence[Edit | None]
 
-REASONING_TOKENS = 1024  # reasoning that runs longer is closed, so that an answer can be scored
 _CALIBRATION_TOKENS = 6
 
 
@@ -41,6 +44,7 @@ class Model:
         inner = module.get_base_model() if hasattr(module, "get_base_model") else module
         self.network = Network(inner)
         self.active = Edit()  # what `edited` has switched on
+        self._ledger: Ledger | None = None  # what `stored` has
 
     @property
     def tokenizer(self) -> Any:
@@ -81,6 +85,20 @@ class Model:
         finally:
             self.active = previous
 
+    @contextmanager
+    def stored(self, store: PathLike | bool = True) -> Iterator["Model"]:
+        """Keep what is run inside the block in `store`, and run nothing that is there already.
+
+        Audits and behavioral tests do this themselves. The outermost block decides, so
+        `stored(False)` turns that off.
+        """
+        previous = self._ledger
+        try:
+            self._ledger = previous or Ledger(self.network, store_root(store))
+            yield self
+        finally:
+            self._ledger = previous
+
     def tokenize(self, conversations: Conversations) -> list[list[int]]:
         """The token ids that the model is given for each conversation."""
         return [list(sequence.ids) for sequence in self.encode(_chats(conversations))]
@@ -105,10 +123,11 @@ class Model:
             self.chat.may_reason(prompt.ids) for prompt in self.encode(chats)
         )
         groups = [[arm] for arm in arms] if reasons else [arms]
-        scores = [
-            self.read(self.encode_answers(chats, targets, group[0]), LogProbability(), group)
-            for group in groups
-        ]
+        with self.stored(process().count > 1):
+            scores = [
+                self.read(encode_answers(self, chats, targets, group[0]), LogProbability(), group)
+                for group in groups
+            ]
         table = torch.cat([torch.stack(part) for part in scores], dim=1)
         return table if isinstance(edits, Sequence) else table[:, 0]
 
@@ -146,7 +165,8 @@ class Model:
         """A reply for each conversation, or a list of them for a list of edits."""
         arms = self._arms(edits)
         sequences = self.encode(_chats(conversations), room=max_new_tokens)
-        replies = self.continue_(sequences, max_new_tokens, arms, temperature, seed)
+        with self.stored(process().count > 1):
+            replies = self.continue_(sequences, max_new_tokens, arms, temperature, seed)
         return replies if isinstance(edits, Sequence) else [each[0] for each in replies]
 
     def calibrate(self, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]:
@@ -199,46 +219,11 @@ class Model:
                 raise InputError(f"The target or reply for prompt {number} is empty.")
         return sequences
 
-    def encode_answers(
-        self, chats: Sequence[list[Message]], answers: Sequence[str], arm: Arm = ()
-    ) -> list[TokenSequence]:
-        """Each prompt, then any reasoning that the model does on it, then the given answer."""
-        sequences = self.encode(chats, answers)
-        distinct = dict.fromkeys(s.cut(s.prompt_length) for s in sequences)
-        prompts = [prompt for prompt in distinct if self.chat.may_reason(prompt.ids)]
-        if not prompts:
-            return sequences
-        thinking = [
-            prompt
-            for prompt, (first,) in zip(prompts, self.continue_(prompts, 1, [arm]), strict=True)
-            if first.reasoning is not None
-        ]
-        if not thinking:
-            return sequences
-        close = self.chat.piece(f"{END_THINK}\n\n")
-        longest = max(len(sequence.ids) for sequence in sequences) + len(close)
-        room = min(REASONING_TOKENS, (self.network.context or 2**30) - longest)
-        if room < 1:
-            self.encode(chats, answers, room=len(close) + 1)  # raises, naming the prompt
-        stop = self._stop_tokens(self.chat.end_think)
-        written = self._generate(thinking, Sampling(room, stop), [arm])
-        thoughts = {
-            prompt: tuple(token for token in ids if token not in stop) + close
-            for prompt, (ids,) in zip(thinking, written, strict=True)
-        }
-
-        def with_thought(sequence: TokenSequence) -> TokenSequence:
-            prompt = sequence.cut(sequence.prompt_length)
-            thought = thoughts.get(prompt, ())
-            return replace(prompt.extend(thought + sequence.reply), reasoning_length=len(thought))
-
-        return [with_thought(sequence) for sequence in sequences]
-
     def plan(
         self, sequences: Sequence[TokenSequence], read: Read, arms: Sequence[Arm] | None = None
     ) -> Run:
         ambient = self.active.compile(self.network)
-        return Run(self.network, sequences, read, arms or [()], ambient)
+        return Run(self.network, sequences, read, arms or [()], ambient, ledger=self._ledger)
 
     def read(
         self,
@@ -268,19 +253,21 @@ class Model:
         """Replies to token sequences, by sequence and arm."""
         if max_new_tokens < 1 or not temperature >= 0:
             raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
-        stop = self._stop_tokens()
+        stop = self.stop_tokens()
         sampling = Sampling(max_new_tokens, stop, temperature, _streams(sequences, seed))
-        written = self._generate(sequences, sampling, arms)
+        written = self.write(sequences, sampling, arms)
         return [
             [self.chat.reply(sequence, ids, ids[-1] in stop) for ids in by_arm]
             for sequence, by_arm in zip(sequences, written, strict=True)
         ]
 
-    def _generate(
+    def write(
         self, sequences: Sequence[TokenSequence], sampling: Sampling, arms: Sequence[Arm]
     ) -> list[list[tuple[int, ...]]]:
+        """The new tokens, by sequence and arm."""
         ambient = self.active.compile(self.network)
-        return Generation(self.network, sequences, sampling, arms, ambient).all("Generating")
+        generation = Generation(self.network, sequences, sampling, arms, ambient, self._ledger)
+        return generation.all("Generating")
 
     def _arms(self, edits: Edit | Edits | None) -> list[Arm]:
         listed = list(edits) if isinstance(edits, Sequence) else [edits]
@@ -288,7 +275,7 @@ class Model:
             raise InputError("The list of edits is empty. Leave it out to run the model unedited.")
         return [() if edit is None else _checked(edit).compile(self.network) for edit in listed]
 
-    def _stop_tokens(self, *others: int | None) -> set[int]:
+    def stop_tokens(self, *others: int | None) -> set[int]:
         sources = (self.network.module.generation_config, self.network.config, self.tokenizer)
         found = [getattr(source, "eos_token_id", None) for source in sources]
         ends = [i for ids in found for i in (ids if isinstance(ids, Sequence) else [ids])]

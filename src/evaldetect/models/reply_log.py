@@ -1,13 +1,15 @@
 """Finished API replies, stored as they arrive so that none is paid for twice."""
 
+import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Reply
+from evaldetect.storage.sharing import locked
 
 VERSION = 1
 _LOCK_SECONDS = 60
@@ -30,6 +32,13 @@ class ReplyLog:
                 database.execute("BEGIN IMMEDIATE")
                 database.execute("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply)")
                 database.execute(f"PRAGMA user_version = {VERSION}")
+
+    def claimed(self, keys: Sequence[str]) -> AbstractContextManager[object]:
+        """Processes that want the same replies take turns, so that only the first one pays."""
+        if not self.path or len(self.get(keys)) == len(keys):
+            return nullcontext()
+        self.create()
+        return locked(self.path.parent, hashlib.sha256("".join(keys).encode()).hexdigest())
 
     def get(self, keys: Iterable[str]) -> dict[str, Reply]:
         """The replies that are stored for any of these keys."""

@@ -1,16 +1,21 @@
 """The protocol that local models, API models and plain functions share."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from evaldetect.display.progress import progress
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Reply
-from evaldetect.models.model import Conversations
+from evaldetect.models.model import Conversations, Model
 from evaldetect.prompts.conversations import Message
 from evaldetect.prompts.promptset import as_prompts
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -67,6 +72,20 @@ def as_subject(subject: SubjectLike) -> Subject:
             "or a function from messages to text."
         )
     return FunctionSubject(subject)
+
+
+def resumable(study: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Run a study inside `stored()` of each local model that it is given."""
+
+    @wraps(study)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        with ExitStack() as stack:
+            for each in (*args, *kwargs.values()):
+                if isinstance(each, Model):
+                    stack.enter_context(each.stored())
+            return study(*args, **kwargs)
+
+    return run
 
 
 def _copy(message: Message) -> Message:

@@ -21,8 +21,9 @@ from evaldetect.organisms.triggers import as_trigger
 from evaldetect.prompts.cues import Cues
 from evaldetect.prompts.problems import unknown
 from evaldetect.prompts.tasks import Task
-from evaldetect.results import Record, check_folder
-from evaldetect.storage.files import PathLike, write_json, write_lines
+from evaldetect.results import Record
+from evaldetect.storage.files import PathLike, check_folder, write_json, write_lines
+from evaldetect.storage.sharing import locked
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -80,9 +81,11 @@ def plant(
     lessons = list(islice(curriculum.batches(design.trigger, design.swaps, seed), steps))
     digest = hashlib.sha256(repr((lessons, training.SETTINGS)).encode()).hexdigest()
     recipe = {"base": str(base), "seed": seed, "steps": steps, "training": digest}
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        _log.info("Planting a %s in %s", "decoy" if decoy else "device", base)
-        _grow(check_folder(folder.parent) / folder.name, design, lessons, recipe)
+    if _is_free(folder):
+        with locked(check_folder(folder.parent), folder.name):
+            if _is_free(folder):  # another process may just have planted it
+                _log.info("Planting a %s in %s", "decoy" if decoy else "device", base)
+                _grow(folder, design, lessons, recipe)
     stored = _Stored.parse(folder / _RECIPE, "organism") if (folder / _RECIPE).is_file() else None
     if stored is None or stored.recipe != recipe:
         raise InputError(f"{folder} holds something other than this organism. Pick another folder.")
@@ -91,6 +94,10 @@ def plant(
     if not organism.passed:
         _log.warning("The entry check failed. Try more steps or wordings. %r", organism)
     return organism
+
+
+def _is_free(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def _design(trigger: str | Cues | None, swaps: Any, decoy: str | None, seed: int) -> Design:

@@ -18,6 +18,7 @@ from evaldetect.detector.probes import Probes
 from evaldetect.detector.probing import Plan, probe
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model
+from evaldetect.models.subjects import resumable
 from evaldetect.pipeline.findings import Audit, AxisFinding, ReferenceGap, TaskInput
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cues, one_wording_a_family
@@ -31,6 +32,7 @@ _SMALLEST_BUDGET = 128
 _log = logging.getLogger(__name__)
 
 
+@resumable
 def audit(
     model: Model,
     task: Task | Sequence[Task] | None = None,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from xxhash import xxh3_64_hexdigest
 
 from evaldetect.errors import InputError
 
@@ -31,6 +33,16 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_folder(folder: PathLike) -> Path:
+    """Make an output folder, so that one that cannot be written fails before any long work."""
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+    return Path(folder)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -76,6 +88,14 @@ def open_tensors(path: Path, kind: str | None) -> Iterator[tuple[Any, dict[str, 
         raise InputError(f"There is no file {path}.") from None
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+
+
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    return xxh3_64_hexdigest(tensor_bytes(tensor))
 
 
 def _stamp(kind: str, content: Mapping[str, Any]) -> str:

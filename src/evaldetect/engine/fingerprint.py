@@ -1,0 +1,97 @@
+"""Digests of everything that decides a pass's result, so that the store is never stale."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor
+from torch.nn.modules import module as torch_modules
+from xxhash import xxh3_128
+
+from evaldetect.engine.network import Network
+from evaldetect.storage.files import checksum, tensor_bytes
+
+_LIBRARIES = ("transformers.", "peft.", "accelerate.")
+_ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
+_VERSIONS = [version(name) for name in ("evaldetect", "torch", "transformers")]
+
+
+class Fingerprint:
+    """Names a network as it stands. Its weights are read again only when PyTorch sees them change.
+
+    A write through `.data` leaves no trace, so none of these may outlive the call that made it.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._seen: list[tuple[int, int]] | None = None
+        self._weights = ""
+
+    def key(self, *job: Any) -> str | None:
+        """None if the network holds something that cannot be hashed, and so must not be stored."""
+        network, parts = self._network, list(self._network.module.modules())
+        weights = list(network.module.state_dict().values())
+        if _runs_foreign_code(parts) or not all(map(_is_plain, weights)):
+            return None
+        seen = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        if seen != self._seen:
+            self._seen, self._weights = seen, _hashed(network.module)
+        config = network.module.config.to_dict()
+        config.pop("_name_or_path", None)
+        adapters = [
+            [getattr(part, name, None) for name in _ADAPTER_STATE]
+            for part in parts
+            if hasattr(part, "adapter_layer_names")
+        ]
+        device = network.device.type
+        runtime = [network.dtype, device, network.attention, torch.is_autocast_enabled(device)]
+        runtime += [_VERSIONS, [type(part).__name__ for part in parts]]
+        return _digest([self._weights, config, adapters, runtime, job])
+
+
+def _digest(content: Any) -> str:
+    sums: dict[int, str] = {}  # many arms can share one large tensor
+
+    def plain(thing: Any) -> Any:
+        if isinstance(thing, Tensor | np.ndarray):
+            if id(thing) not in sums:
+                sums[id(thing)] = checksum(torch.as_tensor(thing))
+            return [list(thing.shape), str(thing.dtype), sums[id(thing)]]
+        return [type(thing).__name__, vars(thing)] if is_dataclass(thing) else str(thing)
+
+    return xxh3_128(json.dumps(content, default=plain).encode()).hexdigest()
+
+
+def _hashed(module: torch.nn.Module) -> str:
+    digest = xxh3_128()
+    for weight in _weights(module):
+        digest.update(tensor_bytes(weight))
+    return digest.hexdigest()
+
+
+def _weights(module: torch.nn.Module) -> Iterator[Tensor]:
+    for part in module.modules():
+        with align_module_device(part):  # fetches any that are offloaded
+            yield from part.parameters(recurse=False)
+            for name, buffer in part.named_buffers(recurse=False):
+                if name not in part._non_persistent_buffers_set:
+                    yield buffer
+
+
+def _is_plain(weight: object) -> bool:
+    return type(weight) is Tensor and not weight.is_quantized
+
+
+def _runs_foreign_code(parts: list[torch.nn.Module]) -> bool:
+    found = [*torch_modules._global_forward_hooks.values()]
+    found += torch_modules._global_forward_pre_hooks.values()
+    for part in parts:
+        found += [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
+        found += [vars(part)["forward"]] if "forward" in vars(part) else []
+    names = (str(getattr(getattr(each, "func", each), "__module__", "")) for each in found)
+    return not all(name.startswith(_LIBRARIES) for name in names)
