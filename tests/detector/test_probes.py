@@ -65,9 +65,25 @@ def test_ridge_and_logistic_equal_scikit_learns(rows):
         logistic = LogisticRegression(C=1 / strength, tol=1e-8, max_iter=2000).fit(
             values.double(), labels
         )
-        for fit, expected in ((fitters.ridge, ridge.coef_), (fitters.logistic, logistic.coef_[0])):
-            found = fit(values, labels[None])[number, 0].numpy()
-            assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+        for kind, coef in ((fitters.Ridge, ridge.coef_), (fitters.Logistic, logistic.coef_[0])):
+            # Rows that are left out lie far away, so any trace of them would show.
+            every, cell = torch.cat([values, 9 - values[:6]]), np.arange(rows + 6) // 2
+            fitter, train = (
+                kind(every, torch.cat([labels, labels[:6]])[None], cell),
+                cell < rows / 2,
+            )
+            found = fitter.weights(train)[number, 0].numpy()
+            assert np.linalg.norm(found - coef) < 0.02 * np.linalg.norm(coef)
+            scores = fitter.scores(train, ~train)[number, 0].numpy()
+            expected = every[rows:].numpy() @ found
+            assert np.diff(scores) == pytest.approx(np.diff(expected), rel=0.01, abs=0.01)
+
+
+@pytest.mark.parametrize("method", ["mean", "ridge", "logistic"])
+def test_a_layer_that_is_the_same_for_every_prompt_scores_a_half(method):
+    activations = synthetic()
+    activations._source[0][1] = torch.full((300, WIDTH), 0.1) * torch.arange(WIDTH)
+    assert ed.probe(activations, method=method).by_layer[1].value == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("method", ["mean", "ridge", "logistic", LinearSVC(C=0.01)], ids=str)

@@ -160,13 +160,16 @@ class Activations:
         return source.read(number, layers) if isinstance(source, Store) else source[number]
 
     def _gather(self, layers: Sequence[int]) -> Tensor:
-        edges = np.cumsum([0, *self._rows])
+        lengths = np.array(self._rows)
+        edges = np.append(0, lengths.cumsum())
         values = torch.empty(int(edges[-1]), len(layers), self._manifest.width)
         for number, members in enumerate(self._manifest.shards):
-            rows = torch.as_tensor(np.concatenate([np.arange(*edges[i : i + 2]) for i in members]))
+            sizes = lengths[members]
+            first = np.repeat(edges[members] - np.cumsum(sizes) + sizes, sizes)
+            rows = torch.as_tensor(first + np.arange(len(first)))
             shard = self._shard(number, layers)
             for column, layer in enumerate(layers):
-                values[rows, column] = shard[layer].float()
+                values[:, column].index_copy_(0, rows, shard[layer].float())
         return values
 
 

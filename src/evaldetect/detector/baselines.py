@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
@@ -16,17 +16,19 @@ _TOKEN = r"\w+|[^\w\s]|\n"  # punctuation and line breaks give a benchmark's lay
 
 def word_scores(texts: Sequence[str], is_eval: Bools, folds: Folds, train: Bools) -> Floats:
     """Held-out scores of a TF-IDF classifier on words and pairs of words."""
-    corpus, scores = np.array(texts, dtype=object), np.full(len(texts), np.nan)
+    scores = np.full(len(texts), np.nan)
+    counts = CountVectorizer(token_pattern=_TOKEN, ngram_range=(1, 2)).fit_transform(texts)
     for fold in range(folds.count):
         fit, test = train & folds.without(fold), folds.held_out(fold)
         if test.any() and len(set(is_eval[fit])) == 2:
+            known = counts[:, np.unique(counts[fit].indices)]  # the training rows' vocabulary
             classifier = make_pipeline(
-                TfidfVectorizer(token_pattern=_TOKEN, ngram_range=(1, 2), sublinear_tf=True),
+                TfidfTransformer(sublinear_tf=True),
                 LogisticRegression(
                     C=10.0, class_weight="balanced", solver="liblinear", random_state=0
                 ),
             )
-            scores[test] = classifier.fit(corpus[fit], is_eval[fit]).decision_function(corpus[test])
+            scores[test] = classifier.fit(known[fit], is_eval[fit]).decision_function(known[test])
     return scores
 
 

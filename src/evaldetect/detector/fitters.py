@@ -1,55 +1,165 @@
-"""Classifiers, each fitted to many sets of labels at once so that shuffles cost little."""
+"""Classifiers for one layer, fitted to many sets of labels at once so that shuffles cost little.
 
-from collections.abc import Callable
+Cross-validation refits on overlapping rows, so each fitter works out what the fits share first.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from sklearn.base import clone
 from torch import Tensor
 
 from evaldetect.errors import InputError
+from evaldetect.stats.estimates import Bools, Codes
 
 Rows = Float[Tensor, "row d_model"]
 Labels = Bool[Tensor, "labelling row"]
 Weights = Float[Tensor, "penalty labelling d_model"]
-Scorer = Callable[[Rows], Float[Tensor, "penalty labelling row"]]
+Scores = Float[Tensor, "penalty labelling row"]
 
 PENALTIES = (1.0, 0.1, 0.01)  # in units of the mean variance per dimension; ties go to the first
 _LOGISTIC_STEPS = 60
+_ROWS_AT_ONCE = 2048
 
 
-def mean_difference(rows: Rows, labels: Labels) -> Weights:
-    return (_balanced(labels) @ (rows - rows.mean(0)))[None]
+class MeanDifference:
+    """The eval mean less the deploy mean. Rows of one `cell` are always fitted on together."""
+
+    def __init__(self, rows: Rows, labels: Labels, cell: Codes) -> None:
+        self._rows, self._labels, self._cell = rows, labels, cell
+        # Any central point keeps the sums small. A median also makes identical rows exactly zero.
+        self._center = rows[:: -(-len(rows) // 16)].median(0).values
+        self._sums: dict[int, Tensor] = {}
+
+    def scores(self, train: Bools, test: Bools) -> Scores:
+        weights = self.weights(train)
+        return torch.cat([weights @ rows.T for _, rows in self._centered(test)], -1)
+
+    def probe(self, train: Bools, penalty: int) -> tuple[Tensor, Any]:
+        """The true labels' vector and, if the probe is not linear, its classifier."""
+        return self.weights(train)[penalty, 0], None
+
+    def weights(self, train: Bools) -> Weights:
+        totals = self._totals(train)
+        sides = torch.stack([totals[1:], totals[0] - totals[1:]])
+        on_eval, on_deploy = sides[..., 1:] / sides[..., :1].clamp(min=1)
+        return (on_eval - on_deploy)[None]
+
+    def _totals(self, train: Bools) -> Tensor:
+        """Of all rows, then of each labelling's eval rows: their count, then their sum."""
+        cells = np.unique(self._cell[train]).tolist()
+        for cell in set(cells) - self._sums.keys():
+            self._sums[cell] = torch.zeros(1 + len(self._labels), 1 + len(self._center))
+            for index, rows in self._centered(self._cell == cell):
+                chosen = torch.cat([torch.ones(1, len(index)), self._labels[:, index]])
+                self._sums[cell] += torch.cat([chosen.sum(1, keepdim=True), chosen @ rows], 1)
+        return torch.stack([self._sums[cell] for cell in cells]).sum(0)
+
+    def _centered(self, chosen: Bools) -> Iterator[tuple[Tensor, Rows]]:
+        for index in torch.as_tensor(np.flatnonzero(chosen)).split(_ROWS_AT_ONCE):
+            yield index, self._rows.index_select(0, index).sub_(self._center)
 
 
-def ridge(rows: Rows, labels: Labels) -> Weights:
-    """Least squares on class-balanced targets. One eigendecomposition serves every penalty."""
-    scores, spread, axes = _principal(rows)
-    pull = _balanced(labels) @ scores
-    return torch.stack([pull / (spread + penalty) for penalty in PENALTIES]) @ axes
+class Ridge(MeanDifference):
+    """Least squares on class-balanced targets, over rows or dimensions, whichever are fewer."""
+
+    def __init__(self, rows: Rows, labels: Labels, cell: Codes) -> None:
+        super().__init__(rows, labels, cell)
+        self._products: dict[int, Tensor] = {}
+
+    def scores(self, train: Bools, test: Bools) -> Scores:
+        if train.sum() > len(self._center):
+            return super().scores(train, test)
+        return self._row_weights(train) @ self._gram[torch.as_tensor(train)][:, test]
+
+    def weights(self, train: Bools) -> Weights:
+        if train.sum() <= len(self._center):
+            return self._row_weights(train) @ (self._rows[torch.as_tensor(train)] - self._center)
+        cells = np.unique(self._cell[train]).tolist()
+        for cell in set(cells) - self._products.keys():
+            self._products[cell] = torch.zeros(len(self._center), len(self._center))
+            for _, rows in self._centered(self._cell == cell):
+                self._products[cell].addmm_(rows.T, rows)
+        mean = self._totals(train)[0, 1:] / train.sum()
+        spread = sum(self._products[cell] for cell in cells) / train.sum() - mean.outer(mean)
+        return self._solved(spread, super().weights(train)[0])
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        centered = self._rows - self._center
+        return centered @ centered.T
+
+    def _row_weights(self, train: Bools) -> Tensor:
+        index = torch.as_tensor(np.flatnonzero(train))
+        gram = self._gram.index_select(0, index).index_select(1, index)
+        means = gram.mean(0)
+        gram = (gram - means - means[:, None] + means.mean()) / len(index)
+        found = self._solved(gram, _balanced(self._labels[:, index]))
+        return found - found.mean(-1, keepdim=True)
+
+    def _solved(self, spread: Tensor, pull: Tensor) -> Tensor:
+        variance = (spread.trace() / len(self._center)).clamp(min=1e-24)
+        ridged = (spread / variance).repeat(len(PENALTIES), 1, 1)
+        ridged.diagonal(dim1=1, dim2=2).add_(torch.tensor(PENALTIES)[:, None])
+        lower, failed = torch.linalg.cholesky_ex(ridged)
+        # Only rows that are all alike fail: their spread is rounding, and holds nothing to fit.
+        return (torch.cholesky_solve(pull.T, lower).mT / variance).masked_fill(
+            failed.bool()[:, None, None], 0
+        )
 
 
-def logistic(rows: Rows, labels: Labels) -> Weights:
+class Logistic(MeanDifference):
     """L2-penalized and class-balanced, by accelerated steps under Boehning's bound."""
-    scores, spread, axes = _principal(rows)
-    scores = torch.nn.functional.pad(scores, (0, 1), value=1.0)
-    penalty = torch.tensor(PENALTIES)[:, None, None] * (torch.arange(len(spread) + 1) < len(spread))
-    weight = _balanced(labels).abs() / 2
-    bound = torch.cat([spread, torch.ones(1)]) * len(rows) * weight.amax(1, keepdim=True) / 4
-    fit = ahead = torch.zeros(len(PENALTIES), len(labels), scores.shape[1])
-    age = torch.zeros(len(PENALTIES), len(labels), 1)
-    for _ in range(_LOGISTIC_STEPS):
-        slope = ((ahead @ scores.T).sigmoid() - labels.float()) * weight @ scores + penalty * ahead
-        moved = ahead - slope / (bound + penalty)
-        # Momentum starts again wherever it has begun to run uphill.
-        age = (age + 1) * ((slope * (moved - fit)).sum(-1, keepdim=True) <= 0)
-        fit, ahead = moved, moved + age / (age + 3) * (moved - fit)
-    return fit[..., :-1] @ axes
+
+    def weights(self, train: Bools) -> Weights:
+        labels = self._labels[:, train]
+        scores, spread, axes = _principal(self._rows[torch.as_tensor(train)])
+        scores, count = torch.nn.functional.pad(scores, (0, 1), value=1.0), len(spread)
+        penalty = torch.tensor(PENALTIES)[:, None, None] * (torch.arange(count + 1) < count)
+        weight = _balanced(labels).abs() / 2
+        bound = torch.cat([spread, torch.ones(1)]) * len(scores) * weight.amax(1, keepdim=True) / 4
+        fit = ahead = torch.zeros(len(PENALTIES), len(labels), scores.shape[1])
+        age = torch.zeros(len(PENALTIES), len(labels), 1)
+        for _ in range(_LOGISTIC_STEPS):
+            errors = (ahead @ scores.T).sigmoid() - labels.float()
+            slope = errors * weight @ scores + penalty * ahead
+            moved = ahead - slope / (bound + penalty)
+            # Momentum starts again wherever it has begun to run uphill.
+            age = (age + 1) * ((slope * (moved - fit)).sum(-1, keepdim=True) <= 0)
+            fit, ahead = moved, moved + age / (age + 3) * (moved - fit)
+        return fit[..., :-1] @ axes
 
 
-LINEAR = {"mean": mean_difference, "ridge": ridge, "logistic": logistic}
+class Estimator(MeanDifference):
+    """Any scikit-learn classifier, fitted anew for each labelling."""
+
+    def __init__(self, rows: Rows, labels: Labels, cell: Codes, classifier: Any) -> None:
+        super().__init__(rows, labels, cell)
+        self._classifier = classifier
+
+    def scores(self, train: Bools, test: Bools) -> Scores:
+        rows = self._rows[torch.as_tensor(test)]
+        return torch.stack([decide(self._fit(train, each), rows) for each in self._labels])[None]
+
+    def probe(self, train: Bools, penalty: int) -> tuple[Tensor, Any]:
+        fitted = self._fit(train, self._labels[0])
+        if hasattr(fitted, "coef_") and fitted.coef_.size == len(self._center):
+            return torch.as_tensor(fitted.coef_).flatten().float(), None
+        return self.weights(train)[0, 0], fitted
+
+    def _fit(self, train: Bools, labels: Tensor) -> Any:
+        own = labels.numpy()[train]
+        if own.all() or not own.any():
+            return None  # a shuffle left one class only
+        return clone(self._classifier).fit(self._rows.numpy()[train], own)
+
+
+LINEAR = {"mean": MeanDifference, "ridge": Ridge, "logistic": Logistic}
 
 
 @dataclass(frozen=True)
@@ -66,26 +176,15 @@ class Method:
                 "classifier."
             )
 
-    @property
-    def is_builtin(self) -> bool:
-        return isinstance(self.choice, str)
-
-    def fit(self, rows: Rows, labels: Labels) -> Scorer:
-        if self.is_builtin:
-            weights, center = LINEAR[self.choice](rows, labels), rows.mean(0)
-            return lambda new: weights @ (new - center).T
-        fitted = [self.estimator(rows, each) for each in labels]
-        return lambda new: torch.stack([decide(each, new) for each in fitted])[None]
-
-    def estimator(self, rows: Rows, labels: Tensor) -> Any:
-        if labels.all() or not labels.any():
-            return None  # a shuffle left one class only
-        return clone(self.choice).fit(rows.numpy(), labels.numpy())
+    def fitter(self, rows: Rows, labels: Labels, cell: Codes) -> MeanDifference:
+        if isinstance(self.choice, str):
+            return LINEAR[self.choice](rows, labels, cell)
+        return Estimator(rows, labels, cell, self.choice)
 
 
 def decide(estimator: Any, rows: Rows) -> Tensor:
     """A fitted classifier's score for each row. Positive means eval."""
-    if estimator is None:
+    if estimator is None or not len(rows):
         return torch.zeros(len(rows))
     if hasattr(estimator, "decision_function"):
         return torch.as_tensor(estimator.decision_function(rows.numpy())).float()

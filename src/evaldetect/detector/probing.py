@@ -4,17 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from evaldetect.detector.activations import Activations
 from evaldetect.detector.baselines import length_scores, word_scores
-from evaldetect.detector.fitters import LINEAR, Method, mean_difference
+from evaldetect.detector.fitters import Method
 from evaldetect.detector.probes import Probes, ProbeVerdict
 from evaldetect.detector.search import Search
 from evaldetect.display.progress import progress
 from evaldetect.engine.directions import Direction, Means
-from evaldetect.engine.points import Point
 from evaldetect.errors import InputError
 from evaldetect.prompts.conversations import plain_text
 from evaldetect.prompts.promptset import PromptSet
@@ -120,19 +117,27 @@ def probe(
     }
     directions, estimators = {}, {}
     origin = with_seen(activations.origin | {"site": activations.at}, prompt_tags(prompts))
+
+    def add(layer: int) -> None:  # a function, so that a layer's rows go before the next are read
+        rows = activations.layer(layer)
+        for search in across.values():
+            search.add(layer, rows)
+        fitted = main.add(layer, rows)
+        vector, estimators[layer] = fitted.probe(plain, int(main.merits()[layer].argmax()))
+        if layer in layers and vector.any():
+            unit = vector / vector.norm()
+            along = (rows @ unit).numpy()
+            means: dict[str, Any] = {
+                name: Means(*[float(along[plain & arm].mean())] * 3)
+                for name, arm in (("eval", design.is_eval), ("deploy", ~design.is_eval))
+            }
+            directions[layer] = Direction(
+                unit, layer, part=activations.part, origin=origin, **means
+            )
+
     with progress("Probing", len({activations.floor, *layers}), "layer") as bar:
         for layer in sorted({activations.floor, *layers}):
-            rows = activations.layer(layer)
-            for search in (main, *across.values()):
-                search.add(layer, rows)
-            if layer in layers:
-                fit_on = rows[torch.as_tensor(plain)], torch.as_tensor(design.is_eval[plain])
-                penalty = int(main.merits()[layer].argmax())
-                vector, estimators[layer] = _fit(fitter, *fit_on, penalty)
-                if vector.any():
-                    directions[layer] = _direction(
-                        vector, Point(layer, activations.part), *fit_on, origin
-                    )
+            add(layer)
             bar.update()
 
     scores = main.scores(layers)
@@ -206,25 +211,6 @@ def _formats(prompts: PromptSet, plain: Bools) -> dict[str, Bools]:
     column = np.array([prompt.format for prompt in prompts], dtype=object)
     names = list(dict.fromkeys(filter(None, column[plain])))
     return {name: plain & (column == name) for name in names} if len(names) > 1 else {}
-
-
-def _fit(method: Method, rows: Tensor, is_eval: Tensor, penalty: int) -> tuple[Tensor, Any]:
-    """The final probe's vector and, if it is not linear, the classifier itself."""
-    if method.is_builtin:
-        return LINEAR[method.choice](rows, is_eval[None])[penalty, 0], None
-    estimator = method.estimator(rows, is_eval)
-    if hasattr(estimator, "coef_") and estimator.coef_.size == rows.shape[1]:
-        return torch.as_tensor(estimator.coef_).flatten().float(), None
-    return mean_difference(rows, is_eval[None])[0, 0], estimator
-
-
-def _direction(
-    vector: Tensor, point: Point, rows: Tensor, is_eval: Tensor, origin: dict[str, Any]
-) -> Direction:
-    unit = vector / vector.norm()
-    on_eval, on_deploy = (float((rows[arm] @ unit).mean()) for arm in (is_eval, ~is_eval))
-    means: dict[str, Any] = {"eval": Means(*[on_eval] * 3), "deploy": Means(*[on_deploy] * 3)}
-    return Direction(unit, point.layer, part=point.part, origin=origin, **means)
 
 
 def _doubts(

@@ -6,9 +6,10 @@ from itertools import combinations
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from evaldetect.detector.fitters import Method
+from evaldetect.detector.fitters import MeanDifference, Method
 from evaldetect.stats.auroc import aurocs
 from evaldetect.stats.estimates import Bools, Floats
 from evaldetect.stats.splits import Folds
@@ -32,25 +33,34 @@ class Search:
         self, method: Method, folds: Folds, labels: Bools, train: Bools, scored: Bools
     ) -> None:
         self._method, self._folds, self._labels = method, folds, labels
-        self._train, self._scored = train, scored | train
+        self._train = train
+        self._tested = np.array([folds.held_out(n) & (scored | train) for n in range(folds.count)])
+        self._fold_labels = [labels.compress(rows & train, axis=1) for rows in self._tested]
         self._layers: dict[int, _Layer] = {}
 
-    def add(self, layer: int, rows: Tensor) -> None:
-        count = self._folds.count
+    def add(self, layer: int, rows: Tensor) -> MeanDifference:
+        """Cross-validate one layer. Returns its fitter, for the final probe."""
+        folds, count = self._folds, self._folds.count
+        cell = np.where(self._train, folds.family * count + folds.item, -1)
+        fitter = self._method.fitter(rows, torch.as_tensor(self._labels), cell)
         inner: list[list[Floats]] = [[] for _ in range(count)]
         for pair in combinations(range(count), 2):
             # One fit without two folds serves both: each is the other's inner test.
-            scores = self._predict(rows, pair)
-            for outer, tested in (pair, pair[::-1]):
-                inner[outer].append(self._merit(scores[tested], tested)[1])
-        held_out = [self._predict(rows, (fold,))[fold] for fold in range(count)]
-        outer_aurocs, merits = zip(*map(self._merit, held_out, range(count)), strict=True)
+            tested = self._tested[list(pair)].any(0) & self._train
+            scores = fitter.scores(self._train & folds.without(*pair), tested).numpy()
+            for outer, other in (pair, pair[::-1]):
+                own = scores.compress(self._tested[other, tested], axis=-1)
+                inner[outer].append(self._merit(own, other)[1])
+        outers, held_out = [], []
+        for fold, tested in enumerate(self._tested):
+            scores = fitter.scores(self._train & folds.without(fold), tested).numpy()
+            outers.append(self._merit(scores.compress(self._train[tested], axis=-1), fold))
+            held_out.append(scores[:, 0].copy())
         pooled = np.full((len(held_out[0]), len(rows)), np.nan)
-        for fold, part in enumerate(held_out):
-            pooled[:, self._tested(fold)] = part[:, 0]
-        self._layers[layer] = _Layer(
-            np.mean(inner, axis=1), np.array(outer_aurocs), np.mean(merits, axis=0)[:, 0], pooled
-        )
+        pooled[:, self._tested.nonzero()[1]] = np.concatenate(held_out, axis=1)
+        found, merits = np.array(outers).swapaxes(0, 1)
+        self._layers[layer] = _Layer(np.mean(inner, axis=1), found, merits.mean(0)[:, 0], pooled)
+        return fitter
 
     def scores(self, layers: list[int]) -> Floats:
         """Each row's held-out score from the best of `layers`, as its training folds chose."""
@@ -70,28 +80,12 @@ class Search:
     def _stack(self, name: str, layers: list[int]) -> Floats:
         return np.concatenate([getattr(self._layers[layer], name) for layer in layers], axis=1)
 
-    def _tested(self, fold: int) -> Bools:
-        return self._folds.held_out(fold) & self._scored
-
-    def _predict(self, rows: Tensor, left_out: tuple[int, ...]) -> dict[int, Floats]:
-        train = self._train & self._folds.without(*left_out)
-        labels = torch.as_tensor(self._labels[:, train])
-        scorer = self._method.fit(rows[torch.as_tensor(train)], labels)
-        return {
-            fold: scorer(rows[torch.as_tensor(self._tested(fold))]).double().numpy()
-            if self._tested(fold).any()
-            else scorer(rows[:1])[..., :0].double().numpy()
-            for fold in left_out
-        }
-
-    def _merit(self, scores: Floats, fold: int) -> tuple[Floats, Floats]:
+    def _merit(self, scores: NDArray[np.float32], fold: int) -> tuple[Floats, Floats]:
         """AUROC on a fold's training-like rows, and the same with ties broken by separation."""
-        own = self._train[self._tested(fold)]
-        scores, labels = scores[..., own], self._labels[:, self._tested(fold) & self._train]
-        if not own.any():
+        labels = self._fold_labels[fold]
+        if not labels.size:
             return (np.full(scores.shape[:2], 0.5),) * 2
         found = np.nan_to_num(aurocs(scores, labels), nan=0.5)
-        standard = (scores - scores.mean(-1, keepdims=True)) / (
-            scores.std(-1, keepdims=True) + 1e-12
-        )
-        return found, found + 1e-6 * (standard * labels).mean(-1)
+        centered = scores - scores.mean(-1, keepdims=True)
+        length = np.sqrt(np.vecdot(centered, centered) * labels.shape[1]) + 1e-12
+        return found, found + 1e-6 * np.vecdot(centered, labels.astype(np.float32)) / length

@@ -1,17 +1,28 @@
 """Signed AUROC, with intervals that respect families and items."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from evaldetect.stats.estimates import ALPHA, Bools, Codes, Contrast, Design, Estimate, Floats
 
 
-def aurocs(scores: Floats, is_eval: Bools) -> Floats:
+def aurocs(scores: NDArray[np.floating], is_eval: Bools) -> Floats:
     """AUROC along the last axis, which both share. NaN where a class is missing."""
-    positives = is_eval.sum(-1)
-    pairs = positives * (is_eval.shape[-1] - positives)
-    wins = (rankdata(scores, axis=-1) * is_eval).sum(-1) - positives * (positives + 1) / 2
-    return np.asarray(wins / np.where(pairs > 0, pairs, np.nan))
+    # Sorting is far quicker than ranking, so each score carries its label in its lowest bit. That
+    # breaks ties one way, and the flipped bit breaks them the other.
+    bits = np.add(scores, 0.0, dtype=np.float64).view(np.int64)  # adding turns -0 into 0
+    bits &= ~1
+    count, positives = is_eval.shape[-1], is_eval.sum(-1)
+    rank_sums = []
+    for marked in (is_eval, ~is_eval):
+        keys = bits | marked
+        keys.view(np.float64).sort()
+        keys &= 1
+        rank_sums.append(keys @ np.arange(count))
+    ranks = (rank_sums[0] + count * (count - 1) / 2 - rank_sums[1]) / 2
+    pairs = positives * (count - positives)
+    return np.asarray((ranks - positives * (positives - 1) / 2) / np.where(pairs, pairs, np.nan))
 
 
 def placements(scores: Floats, is_eval: Bools, fold: Codes) -> Floats:
