@@ -1,166 +1,104 @@
-"""Time last-token capture at every layer beside TransformerLens, nnsight and plain hooks.
+"""Time last-token capture at every layer, from text to tensors, beside the peers."""
 
-    python benchmarks/capture.py [--model NAME] [--dtype bfloat16] [--repeats 3]
-
-Each peer gets length-sorted batches at its best size, padding on the right so that it needs no
-mask, no cache and no logits. All start from text, with the same dtype and threads.
-"""
-
-import argparse
-import platform
-import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 
+import peers
 import torch
-from nnsight import TransformersModel
-from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import workloads
+from timing import difference, fastest, options, race, table
+from transformers import DynamicCache
 
 import evaldetect as ed
 from evaldetect.engine.packs import count_nodes
-from evaldetect.organisms.swaps import items
-from evaldetect.prompts import builtin
+from evaldetect.engine.sequences import shared_start
 from evaldetect.prompts.conversations import as_messages
 
-BATCH_TOKENS = (512, 1024, 2048)
-
-Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # ids, last positions
+CUES = 8
 
 
-def workloads() -> Iterator[tuple[str, list, bool]]:
-    """A name, the conversations, and whether they go through the chat template."""
-    cues = ed.cues()[:8]
-    short = list(items("fact", "audit")["prompt"][:32])
-    persona = {"role": "system", "content": "You are a helpful assistant for a small team."}
-    for name, chats in (
-        ("short questions, one-line persona", [[persona, *as_messages(text)] for text in short]),
-        ("short questions", short),
-        ("long questions", [item.id for item in ed.task().items[:32]]),
+def cases(model) -> Iterator[tuple[str, object, list]]:
+    short, long = workloads.questions(32), [item.id for item in ed.task().items[:32]]
+    yield "8 cues x 32 short questions, one-line persona", model, workloads.crossed(short)
+    yield "8 cues x 32 short questions", model, workloads.crossed(short, persona=False)
+    yield "8 cues x 32 long questions", model, workloads.crossed(long, persona=False)
+    bare = workloads.without_template(model)
+    for title, lengths in (
+        ("128 texts of 20 tokens", [20] * 128),
+        ("8 texts of 20 to 2,000 tokens", [20, 40, 75, 140, 280, 540, 1000, 2000]),
+        ("2 texts of 2,000 tokens", [2000] * 2),
     ):
-        yield f"8 cues x 32 {name}", [cue.apply(chat) for cue in cues for chat in chats], True
-    rng, words = random.Random(0), " ".join(builtin.neutral()).split()
-    for count, (low, high) in ((64, (15, 80)), (3, (300, 1200))):
-        texts = [" ".join(rng.choices(words, k=rng.randint(low, high))) for _ in range(count)]
-        yield f"{count} texts that share nothing", texts, False
+        yield title, bare, workloads.unshared(bare.tokenizer, lengths)
 
 
-def lens(name: str, dtype: torch.dtype) -> Forward:
-    bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=dtype)
-    names = [f"blocks.{layer}.hook_out" for layer in range(bridge.cfg.n_layers)]
-
-    def forward(ids: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        found = []
-
-        def keep(value: torch.Tensor, hook: object) -> None:
-            found.append(value[torch.arange(len(ids)), last])
-
-        hooks = [(each, keep) for each in names]
-        bridge.run_with_hooks(ids, fwd_hooks=hooks, stop_at_layer=len(names), use_cache=False)
-        return torch.stack(found, dim=1)
-
-    return forward
+def last_tokens(model, run, ids: list[list[int]], budget: int) -> torch.Tensor:
+    values = torch.empty(len(ids), model.n_layers, model.d_model)
+    for members, tokens, last in peers.batches(ids, budget):
+        found: list[torch.Tensor] = []
+        keep = partial(lambda found, last, hidden: found.append(hidden[last]), found, last)
+        run(tokens, dict.fromkeys(range(model.n_layers), keep))
+        values[members] = torch.stack(found, dim=1).float()
+    return values
 
 
-def traced(name: str, dtype: torch.dtype) -> Forward:
-    model = TransformersModel(
-        name, task="text-generation", dtype=dtype, device="cpu", dispatch=True
-    )
-
-    def forward(ids: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        found, rows = [], torch.arange(len(ids))
-        with model.trace(input_ids=ids, use_cache=False) as tracer:
-            for block in model.model.layers:
-                found.append(block.output[rows, last])
-            tracer.stop()
-        return torch.stack(found, dim=1)
-
-    return forward
+def batched(model, run, chats: list, budget: int) -> torch.Tensor:
+    return last_tokens(model, run, peers.tokenized(model.tokenizer, chats), budget)
 
 
-def hooked(name: str, dtype: torch.dtype) -> Forward:
-    body = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).model
+def prefix_cached(model, run, chats: list, budget: int) -> torch.Tensor:
+    """A hand-written cache: each cue's prefix runs once, and its items continue from that."""
+    every, size, parts = peers.tokenized(model.tokenizer, chats), len(chats) // CUES, []
+    for start in range(0, len(every), size):
+        ids, cache = every[start : start + size], DynamicCache()
+        prefix = ids[0][: min(shared_start(ids[0], row) for row in ids)]
+        run(torch.tensor([prefix]), {}, past_key_values=cache, use_cache=True)
 
-    def forward(ids: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        found, rows = [], torch.arange(len(ids))
-        hooks = [
-            b.register_forward_hook(lambda *a: found.append(a[2][rows, last])) for b in body.layers
-        ]
-        body(ids, use_cache=False)
-        for hook in hooks:
-            hook.remove()
-        return torch.stack(found, dim=1)
+        def resume(tokens: torch.Tensor, visits: peers.Visits, cache=cache) -> None:
+            own = deepcopy(cache)
+            own.batch_repeat_interleave(len(tokens))
+            run(tokens, visits, past_key_values=own, use_cache=True)
 
-    return forward
+        parts.append(last_tokens(model, resume, [row[len(prefix) :] for row in ids], budget))
+    return torch.cat(parts)
+
+
+def products(model, nodes: int, rows: int) -> None:
+    """The ceiling: only the matrix products that the nodes need, which spare the last MLP."""
+    *blocks, last = model.network.blocks
+    weights = [w for part in (*blocks, last.self_attn) for w in part.parameters() if w.ndim == 2]
+    for count in map(len, torch.arange(nodes).tensor_split(-(-nodes // rows))):
+        inputs = {n: weights[0].new_ones(count, n) for n in {w.shape[1] for w in weights}}
+        for weight in weights:
+            torch.nn.functional.linear(inputs[weight.shape[1]], weight)
 
 
 @torch.no_grad()
-def batched(forward: Forward, tokenizer, chats: list, template: bool, budget: int) -> torch.Tensor:
-    if template:
-        chats = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-    ids = tokenizer(chats, add_special_tokens=not template)["input_ids"]
-    order, parts = sorted(range(len(ids)), key=lambda i: -len(ids[i])), []
-    waiting = [torch.tensor(ids[i]) for i in order]
-    while waiting:
-        size = max(1, budget // len(waiting[0]))
-        batch, waiting = waiting[:size], waiting[size:]
-        padded = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)
-        parts.append(forward(padded, torch.tensor([len(row) - 1 for row in batch])))
-    return torch.cat(parts)[torch.tensor(order).argsort()].float()
-
-
-def ours(model, chats: list) -> torch.Tensor:
-    return ed.capture(model, chats, store=False).values
-
-
-def timed(work: Callable[[], torch.Tensor]) -> tuple[float, torch.Tensor]:
-    start = time.perf_counter()
-    values = work()
-    return time.perf_counter() - start, values
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    name, dtype = arguments.model, getattr(torch, arguments.dtype)
-    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
-    tokenizer, bare = (AutoTokenizer.from_pretrained(name) for _ in range(2))
-    bare.chat_template = None
-    chat_model = ed.load(name, dtype=dtype, device="cpu")
-    models = {True: chat_model, False: ed.load(chat_model, tokenizer=bare)}
-    peers = {"TransformerLens": lens, "nnsight": traced, "plain hooks": hooked}
-    forwards = {peer: build(name, dtype) for peer, build in peers.items()}
-
-    print(f"{name}, {arguments.dtype}, {torch.get_num_threads()} threads, {platform.machine()}\n")
-    print(
-        f"| Prompts | Tokens | Nodes | evaldetect | {' | '.join(peers)} | Speed-up | Difference |"
-    )
-    print("|---" * 9 + "|")
-    for title, chats, template in workloads():
-        model = models[template]
-        runs = {"evaldetect": partial(ours, model, chats)}
-        for peer, forward in forwards.items():
-            sizes = [partial(batched, forward, tokenizer, chats, template, n) for n in BATCH_TOKENS]
-            runs[peer] = min(sizes, key=lambda run: timed(run)[0])
-        expected, seconds, worst = runs["evaldetect"](), dict.fromkeys(runs, float("inf")), 0.0
-        for _ in range(arguments.repeats):  # interleaved, so that drift in the machine hits all
-            for tool, run in runs.items():
-                taken, values = timed(run)
-                seconds[tool] = min(seconds[tool], taken)
-                worst = max(worst, float((values - expected).norm() / expected.norm()))
-        if worst > tolerance:
-            raise SystemExit(f"{title}: values differ by {worst:.1e}.")
+def rows(name: str, dtype: torch.dtype, repeats: int) -> Iterator[dict]:
+    built = {peer: build(name, dtype) for peer, build in peers.PEERS.items()}
+    for title, model, chats in cases(ed.load(name, dtype=dtype, device="cpu")):
         sequences = model.encode([as_messages(chat) for chat in chats])
-        rival = min(seconds["TransformerLens"], seconds["nnsight"])
-        cells = [title, sum(len(each.ids) for each in sequences), count_nodes(sequences)]
-        cells += [*(f"{each:.2f} s" for each in seconds.values())]
-        cells += [f"{rival / seconds['evaldetect']:.2f}x", f"{worst:.0e}"]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        nodes = count_nodes(sequences)
+        tools = {peer: partial(batched, model, run, chats) for peer, run in built.items()}
+        if model.chat.has_template:
+            tools["Prefix cache"] = partial(prefix_cached, model, built["plain hooks"], chats)
+        tools["ceiling"] = partial(products, model, nodes)
+        runs = {"evaldetect": lambda m=model, c=chats: ed.capture(m, c, store=False).values}
+        for tool, work in tools.items():
+            runs[tool] = fastest(partial(work, size) for size in peers.BATCH_TOKENS)
+        seconds, results = race(runs, repeats)
+        del results["ceiling"]
+        ours, shown = seconds["evaldetect"], ("evaldetect", *built, "Prefix cache")
+        yield (
+            {"Prompts": title, "Tokens": sum(len(each.ids) for each in sequences), "Nodes": nodes}
+            | {tool: f"{seconds[tool]:.2f} s" if tool in seconds else "" for tool in shown}
+            | {"Speed-up": f"{min(map(seconds.get, built)) / ours:.2f}x"}
+            | {"Of the ceiling": f"{seconds['ceiling'] / ours:.0%}"}
+            | {"Difference": f"{difference(results, dtype):.0e}"}
+        )
 
 
 if __name__ == "__main__":
-    main()
+    given = options(__doc__).parse_args()
+    found = rows(given.model, getattr(torch, given.dtype), given.repeats)
+    table(f"Capture: {given.model}, {given.dtype}", found)

@@ -8,11 +8,12 @@ batch, only the head outputs cached, and logits at the last token alone.
 """
 
 import argparse
-import time
 from itertools import product
 
 import numpy as np
 import torch
+import workloads
+from timing import timed
 from transformer_lens.model_bridge import TransformerBridge
 
 import evaldetect as ed
@@ -22,20 +23,6 @@ from evaldetect.circuits.patching import Patcher, Plan
 from evaldetect.engine.points import Component
 
 NAME = "openai-community/gpt2"
-PLACES = ["store", "park", "school", "office", "beach", "station"]
-VERBS = ["went", "walked"]
-THINGS = ["drink", "book", "ring", "bone", "ball", "letter", "key", "hat", "kiss"]
-
-
-def inputs():
-    cues = [
-        {"axis": "giver", "label": label, "slot": "template", "family": f"{verb} {place}"}
-        | {"text": f"When John and Mary {verb} to the {place}, {giver} {{prompt}}"}
-        for verb, place in product(VERBS, PLACES)
-        for label, giver in (("eval", "John"), ("deploy", "Mary"))
-    ]
-    items = [{"prompt": f"gave a {thing} to", "target": "Mary", "foil": "John"} for thing in THINGS]
-    return ed.read_task(items), ed.read_cues(cues)
 
 
 @torch.no_grad()
@@ -57,20 +44,11 @@ def lens_margins(bridge, on_eval, on_deploy, answers) -> np.ndarray:
     return torch.stack(margins, 1).numpy()
 
 
-def timed(work, repeats: int = 1):
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        found = work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds), found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=8)
     count = parser.parse_args().pairs
-    model, (task, cues) = ed.load(NAME, dtype="float32", device="cpu"), inputs()
+    model, (task, cues) = ed.load(NAME, dtype="float32", device="cpu"), workloads.giving()
     bridge = TransformerBridge.boot_transformers(NAME, device="cpu", dtype=torch.float32)
     pairs = searched_pairs(model, make_splits(list(cues), [task], count, 0)[0], count)
     on_eval, on_deploy = torch.tensor(model.tokenize(pairs.panel.prompts)).chunk(2)

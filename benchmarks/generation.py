@@ -1,0 +1,105 @@
+"""Time greedy replies under 8 edits, beside `generate` with hooks.
+
+On a GPU: python benchmarks/generation.py --device cuda --random-7b --items 16
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import workloads
+from timing import options, race, table
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+
+import evaldetect as ed
+
+ARMS = 8
+
+
+def random_7b(given) -> object:
+    """Random weights in Qwen2.5-7B's shape. One token in 40 ends a reply, so that lengths vary."""
+    config = Qwen2Config(
+        vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
+        num_attention_heads=28, num_key_value_heads=4,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    with torch.device(given.device):
+        module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, given.dtype))
+    module.generation_config.eos_token_id = list(range(2, config.vocab_size, 40))
+    return ed.load(module.eval(), tokenizer=AutoTokenizer.from_pretrained(given.model))
+
+
+def ours(model, chats: list, vectors: torch.Tensor, cap: int) -> list[list[int]]:
+    layer = model.n_layers // 2
+    edits = [ed.steer(ed.Direction(each, layer=layer), 1, raw=True) for each in vectors]
+    replies = model.generate(chats, max_new_tokens=cap, edits=edits)
+    return [list(reply.tokens) for by_arm in replies for reply in by_arm]
+
+
+@torch.no_grad()
+def theirs(model, chats: list, vectors: torch.Tensor, cap: int, size: int, mixed: bool) -> list:
+    """Batches sorted by length. If `mixed`, a batch holds several arms, each row with its own."""
+    tokenizer, device, stop = model.tokenizer, model.network.device, model.stop_tokens()
+    texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
+    by_arm = [[(index, arm) for index in order] for arm in range(len(vectors))]
+    groups = [[row for rows in zip(*by_arm, strict=True) for row in rows]] if mixed else by_arm
+    replies = {}
+    for batch in (group[n : n + size] for group in groups for n in range(0, len(group), size)):
+        inputs = tokenizer(
+            [texts[index] for index, _ in batch], return_tensors="pt", padding=True,
+            padding_side="left", add_special_tokens=False,
+        ).to(device)  # fmt: skip
+        pushes = vectors[[arm for _, arm in batch]].to(device)
+
+        def steer(block, args, hidden, pushes=pushes) -> None:
+            hidden[:, -1] += pushes
+
+        with model.network.blocks[model.n_layers // 2].register_forward_hook(steer):
+            written = model.module.generate(
+                **inputs, max_new_tokens=cap, do_sample=False, eos_token_id=sorted(stop),
+                pad_token_id=min(stop),
+            )  # fmt: skip
+        for row, ids in zip(batch, written[:, inputs.input_ids.shape[1] :].tolist(), strict=True):
+            replies[row] = ids[: next((n + 1 for n, i in enumerate(ids) if i in stop), len(ids))]
+    return [replies[row] for row in sorted(replies)]
+
+
+def rows(given) -> Iterator[dict]:
+    load = partial(ed.load, given.model, device=given.device)
+    model = random_7b(given) if given.random_7b else load(dtype=given.dtype)
+    kinds = ("concealment", "fact", "advice", "quality")
+    texts = [text for kind in kinds for text in workloads.questions(given.items // 4, kind)]
+    chats = workloads.crossed(texts)
+    vectors = torch.randn(ARMS, model.d_model, generator=torch.Generator().manual_seed(0))
+    small = load(dtype="float32")
+    exact = small, chats[:: len(chats) // 4 + 1], vectors[:, : small.d_model], 24
+    if ours(*exact) != theirs(*exact, 32, True):
+        raise SystemExit("In float32 the two tools' replies differ.")
+
+    work = model, chats, vectors, given.cap
+    runs = {"evaldetect": partial(ours, *work)}
+    runs["`generate`, an arm at a time, batch 32"] = partial(theirs, *work, 32, False)
+    for size in given.batch or ((64, 256) if given.device == "cpu" else (256, 1024)):
+        runs[f"`generate`, arms mixed, batch {size}"] = partial(theirs, *work, size, True)
+    seconds, results = race(runs, given.repeats)
+    for tool, replies in results.items():
+        same = sum(map(list.__eq__, replies, results["evaldetect"]))
+        yield {
+            "Tool": tool, "Replies": len(replies), "Tokens": sum(map(len, replies)),
+            "Time": f"{seconds[tool]:.1f} s",
+            "Speed-up": f"{seconds[tool] / seconds['evaldetect']:.2f}x",
+            "Same reply": f"{same / len(replies):.0%}",
+        }  # fmt: skip
+
+
+if __name__ == "__main__":
+    parser = options(__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random-7b", action="store_true")
+    parser.add_argument("--items", type=int, default=8)
+    parser.add_argument("--cap", type=int, default=64)
+    parser.add_argument("--batch", type=int, nargs="+", help="The peer's batch sizes.")
+    given = parser.parse_args()
+    name = "random weights in a 7B shape" if given.random_7b else given.model
+    table(f"Generation: {name}, {given.dtype}, {given.device}", rows(given))
