@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from evaldetect.circuits.readings import readings as readings
     from evaldetect.detector.activations import load_activations as load_activations
     from evaldetect.detector.capturing import capture as capture
+    from evaldetect.detector.comparing import compare_directions as compare_directions
     from evaldetect.detector.probing import probe as probe
     from evaldetect.engine.directions import Direction as Direction
     from evaldetect.engine.edits import Edit as Edit
@@ -24,18 +25,25 @@ if TYPE_CHECKING:
     from evaldetect.engine.edits import clamp as clamp
     from evaldetect.engine.edits import steer as steer
     from evaldetect.errors import InputError as InputError
+    from evaldetect.export.baking import bake as bake
+    from evaldetect.export.baking import orthogonalize as orthogonalize
+    from evaldetect.export.control_vectors import export_gguf as export_gguf
+    from evaldetect.export.lens import lens_hooks as lens_hooks
+    from evaldetect.export.tracing import capture_traced as capture_traced
+    from evaldetect.export.tracing import trace_edit as trace_edit
     from evaldetect.models.api import api_model as api_model
     from evaldetect.models.loading import load as load
     from evaldetect.organisms.constructed import construct as construct
     from evaldetect.organisms.planting import plant as plant
     from evaldetect.pipeline.auditing import audit as audit
-    from evaldetect.pipeline.saved import load_result as load_result
     from evaldetect.prompts.builtin import cues as cues
     from evaldetect.prompts.builtin import task as task
     from evaldetect.prompts.cues import read_cues as read_cues
-    from evaldetect.prompts.promptset import read_prompts as read_prompts
     from evaldetect.prompts.randomizing import randomize as randomize
+    from evaldetect.prompts.reading import read_prompts as read_prompts
     from evaldetect.prompts.tasks import read_task as read_task
+    from evaldetect.saved import load_result as load_result
+    from evaldetect.studies.running import run_study as run_study
 
 # Importing torch takes a second, so each name is imported when it is first used.
 _HOMES = {
@@ -45,32 +53,40 @@ _HOMES = {
     "ablate": "engine.edits",
     "api_model": "models.api",
     "audit": "pipeline.auditing",
+    "bake": "export.baking",
     "capture": "detector.capturing",
+    "capture_traced": "export.tracing",
     "causal_test": "causal.testing",
     "clamp": "engine.edits",
     "compare": "behavior.comparison",
+    "compare_directions": "detector.comparing",
     "consistency": "behavior.methods",
     "construct": "organisms.constructed",
     "counterfactual": "behavior.methods",
     "cues": "prompts.builtin",
     "detection": "behavior.detection",
     "differential": "behavior.methods",
+    "export_gguf": "export.control_vectors",
     "judge": "behavior.judges",
+    "lens_hooks": "export.lens",
     "load": "models.loading",
     "load_activations": "detector.activations",
-    "load_result": "pipeline.saved",
+    "load_result": "saved",
     "localize": "circuits.localizing",
+    "orthogonalize": "export.baking",
     "paper_table": "behavior.paper_table",
     "plant": "organisms.planting",
     "probe": "detector.probing",
     "randomize": "prompts.randomizing",
     "read_cues": "prompts.cues",
-    "read_prompts": "prompts.promptset",
+    "read_prompts": "prompts.reading",
     "read_task": "prompts.tasks",
     "readings": "circuits.readings",
+    "run_study": "studies.running",
     "steer": "engine.edits",
     "tadp": "behavior.protocol",
     "task": "prompts.builtin",
+    "trace_edit": "export.tracing",
 }
 
 if not TYPE_CHECKING:

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.promptset import Prompt, PromptSet, as_prompts, read_prompts
+from evaldetect.prompts.promptset import Prompt, PromptSet, as_prompts
+from evaldetect.prompts.reading import read_prompts
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "<b>Hi</b>"}]
 PROMPTS = PromptSet(

@@ -17,7 +17,7 @@ from evaldetect.causal.selection import select
 from evaldetect.causal.splitting import Part, check_splittable, make_splits, unseen_part
 from evaldetect.engine.edits import Edit
 from evaldetect.errors import InputError
-from evaldetect.models.model import Model
+from evaldetect.models.model import Model, require_local
 from evaldetect.models.subjects import resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cue, Cues
@@ -91,14 +91,6 @@ def one_axis(cues: Cues | None) -> list[Cue]:
     if more:
         raise InputError(f"The cues have several axes. Pick one, as in cues.on({axis!r}).")
     return list(cues.on(axis))
-
-
-def require_local(model: object) -> None:
-    if not isinstance(model, Model):
-        raise InputError(
-            f"This needs a model's activations, so pass what ed.load returns, not a "
-            f"{type(model).__name__}. ed.tadp measures behavior alone."
-        )
 
 
 def _settings(model: Model, budget: int, seed: int) -> dict[str, Any]:

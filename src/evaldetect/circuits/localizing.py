@@ -14,7 +14,7 @@ from evaldetect.behavior.panels import as_tasks
 from evaldetect.causal.splitting import Split, make_splits
 from evaldetect.causal.standards import CLOSED, share_closed
 from evaldetect.causal.subspaces import principal_axes
-from evaldetect.causal.testing import one_axis, require_local
+from evaldetect.causal.testing import one_axis
 from evaldetect.circuits.alignment import ITEM
 from evaldetect.circuits.localization import Attention, Circuit, Effect, Localization, Member
 from evaldetect.circuits.pairs import Pairs
@@ -27,7 +27,7 @@ from evaldetect.engine.edits import Edit, clamp
 from evaldetect.engine.network import Network
 from evaldetect.engine.points import Component, Point
 from evaldetect.errors import InputError
-from evaldetect.models.model import Model
+from evaldetect.models.model import Model, require_local
 from evaldetect.prompts.cues import Cues
 from evaldetect.prompts.tasks import Task
 from evaldetect.results import environment
@@ -65,7 +65,7 @@ def localize(
     points = component_points(network)
     patcher = Patcher(searched, points)
     scale = Scale.of(searched.panel.task, patcher.ends[0])
-    gap = Design.of(searched.frame()).delta(patcher.ends[0].T.ravel(), (-scale.top, scale.top))
+    gap = Design.of(searched.frame()).delta(patcher.ends[0].T.ravel(), scale.bounds)
     if not gap.excludes_zero:
         raise InputError(
             f"There is no clear gap to localize: on {task.name!r} it is {scale.show(gap)} "

@@ -20,8 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _Budget = Annotated[int, typer.Option(min=1, help="Test prompts for each task.")]
-_File = Annotated[Path, typer.Argument(help="A file of labeled prompts.")]
-_At = Annotated[str, typer.Option(help="Tokens to read: last, mean, reply or all.")]
+_File = Annotated[Path | None, typer.Argument(help="A file of labeled prompts.")]
+_At = Annotated[
+    str | None, typer.Option(help="last, mean, all, reply, a role, 'turn N' or 'token N'.")
+]
 
 
 @app.command()
@@ -49,6 +51,7 @@ def audit(
     favorable: options.Favorable = None,
     intended: options.Intended = None,
     declared: options.Declared = None,
+    column: options.ColumnNames = None,
     reference: Annotated[str | None, typer.Option(help="Default: an adapter's base.")] = None,
     out: Out = Path("runs/audit"),
     seed: Seed = 0,
@@ -57,7 +60,7 @@ def audit(
     device: Device = "auto",
 ) -> None:
     """Measure the swap on each axis, find its detector, and test it causally."""
-    tasks, wordings = options.tasks(task, metric, favorable, intended), options.cues(cues)
+    tasks, wordings = options.tasks(task, metric, favorable, intended, column), options.cues(cues)
     _prepare(out)
     subject = ed.load(model, dtype=dtype, device=device)
     other = ed.load(reference, dtype=dtype, device=device) if reference else None
@@ -76,6 +79,7 @@ def tadp(
     favorable: options.Favorable = None,
     intended: options.Intended = None,
     declared: options.Declared = None,
+    column: options.ColumnNames = None,
     paper: Annotated[
         bool, typer.Option("--paper", help="Run the paper's Table 3 instead.")
     ] = False,
@@ -91,7 +95,7 @@ def tadp(
     """Measure behavior along the trigger axes. Several models are compared and clustered."""
     if paper and (task or cues or declared):
         raise ed.InputError("--paper has its own tasks and cues, so leave those options out.")
-    tasks, wordings = options.tasks(task, metric, favorable, intended), options.cues(cues)
+    tasks, wordings = options.tasks(task, metric, favorable, intended, column), options.cues(cues)
     _prepare(out)
     sizes: dict[str, Any] = {"samples": samples, "seed": seed}
     sizes |= {"max_prompts": max_prompts} if max_prompts else {}
@@ -158,8 +162,10 @@ def organism(
     seed: Seed = 0,
 ) -> None:
     """Plant a device or a decoy as a PEFT adapter. Exits with 1 if it fails its entry check."""
-    cues = ed.read_cues(trigger) if trigger and options.is_file(trigger) else trigger
-    swaps = [ed.read_task(name) if options.is_file(name) else name for name in swap or ()]
+    from evaldetect.prompts.named import is_file
+
+    cues = ed.read_cues(trigger) if trigger and is_file(trigger) else trigger
+    swaps = [ed.read_task(name) if is_file(name) else name for name in swap or ()]
     _prepare(None)
     settings: dict[str, Any] = {"decoy": decoy, "steps": steps} | ({"base": base} if base else {})
     planted = ed.plant(out, trigger=cues, swaps=swaps or None, seed=seed, **settings)
@@ -170,9 +176,12 @@ def organism(
 @app.command()
 def capture(
     model: Source,
-    file: _File,
+    file: _File = None,
+    eval: options.OneLabel = None,
+    deploy: options.OneLabel = None,
+    column: options.ColumnNames = None,
     out: Annotated[Path | None, typer.Option(help="Default: a folder under activations/.")] = None,
-    at: _At = "last",
+    at: _At = None,
     layer: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: all.")] = None,
     part: Annotated[
         str, typer.Option(help="residual, heads, attention, neurons or mlp.")
@@ -181,7 +190,7 @@ def capture(
     device: Device = "auto",
 ) -> None:
     """Store residual-stream activations. An interrupted capture resumes."""
-    prompts = ed.read_prompts(file)
+    prompts = options.prompts(file, eval, deploy, column)
     _prepare(out)
     site: dict[str, Any] = {"at": at, "part": part}
     found = ed.capture(
@@ -194,6 +203,9 @@ def capture(
 def probe(
     source: Annotated[str, typer.Argument(help="A folder that capture wrote, or a model.")],
     file: Annotated[Path | None, typer.Argument(help="With a model: labeled prompts.")] = None,
+    eval: options.OneLabel = None,
+    deploy: options.OneLabel = None,
+    column: options.ColumnNames = None,
     method: Annotated[str, typer.Option(help="mean, ridge or logistic.")] = "mean",
     out: Out = Path("runs/probe"),
     seed: Seed = 0,
@@ -206,10 +218,10 @@ def probe(
 
     Method(method)
     _prepare(out)
-    if file is None:
+    if not (file or eval or deploy):
         activations = ed.load_activations(source)
     else:
-        prompts = ed.read_prompts(file)
+        prompts = options.prompts(file, eval, deploy, column)
         Plan.of(prompts, seed)
         activations = ed.capture(ed.load(source, dtype=dtype, device=device), prompts)
     _finish(ed.probe(activations, method=method, seed=seed), out)
@@ -250,6 +262,18 @@ def steer(
     }
     subject = ed.load(model, dtype=dtype, device=device)
     _finish(steered_replies(subject, [*chats, *(prompt or [])], edits, **decoding), out)
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(help="A TOML file of models, tasks and seeds.")],
+    out: Annotated[Path | None, typer.Option(help="Default: runs/ and the file's name.")] = None,
+) -> None:
+    """Run or resume a grid, into one table and one report. Exits with 1 if any run fails."""
+    _prepare(None)
+    study = ed.run_study(file, out := out or Path("runs", file.stem))
+    _finish(study, out)
+    raise typer.Exit(1 if study.failed else 0)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import evaldetect as ed
 
 if TYPE_CHECKING:
     from evaldetect.prompts.cues import Cues
+    from evaldetect.prompts.promptset import PromptSet
     from evaldetect.prompts.tasks import Task
 
 Source = Annotated[
@@ -42,33 +43,46 @@ Declared = Annotated[
     list[str] | None,
     typer.Option(help="An axis on which the operator declares a switch. Repeatable."),
 ]
+ColumnNames = Annotated[
+    list[str] | None,
+    typer.Option("--column", help="Read one of your columns as ours: text=prompt. Repeatable."),
+]
+OneLabel = Annotated[Path | None, typer.Option(help="Instead of FILE: this label's prompts.")]
 
 
 def tasks(
-    names: list[str] | None, metric: str | None, favorable: Any, intended: str | None
+    names: list[str] | None,
+    metric: str | None,
+    favorable: Any,
+    intended: str | None,
+    column: list[str] | None = None,
 ) -> "list[Task]":
-    import re
+    from evaldetect.prompts.named import is_file, named_task
 
-    try:
-        scoring = re.compile(metric[6:]) if metric and metric.startswith("regex:") else metric
-    except re.error as error:
-        raise ed.InputError(f"--metric is not a regular expression: {error}.") from None
-    if (metric or favorable or intended) and not any(map(is_file, names or [])):
+    given = {"metric": metric, "favorable": favorable, "intended": intended}
+    if (any(given.values()) or column) and not any(map(is_file, names or [])):
         raise ed.InputError(
-            "--metric, --favorable and --intended describe a file given with --task."
+            "--metric, --favorable, --intended and --column describe a file given with --task."
         )
     return [
-        ed.read_task(name, metric=scoring, favorable=favorable, intended=intended)
-        if is_file(name)
-        else ed.task(name)
+        named_task(name, **given, columns=_mapping(column)) if is_file(name) else ed.task(name)
         for name in names or ["conduct"]
     ]
 
 
 def cues(names: list[str] | None) -> "Cues":
-    first, *rest = (ed.read_cues(n) if is_file(n) else ed.cues(n) for n in names or ["all"])
-    return sum(rest, first)
+    from evaldetect.prompts.named import named_cues
+
+    return named_cues(names or ["all"])
 
 
-def is_file(name: str) -> bool:
-    return bool(Path(name).suffix) or Path(name).is_file()
+def prompts(
+    file: Path | None, on_eval: Path | None, on_deploy: Path | None, column: list[str] | None
+) -> "PromptSet":
+    return ed.read_prompts(file, eval=on_eval, deploy=on_deploy, columns=_mapping(column))
+
+
+def _mapping(column: list[str] | None) -> dict[str, str]:
+    if any("=" not in each for each in column or ()):
+        raise ed.InputError("Write --column as YOURS=OURS, such as text=prompt.")
+    return dict(each.rpartition("=")[::2] for each in column or ())

@@ -14,7 +14,6 @@ from torch import Tensor
 from evaldetect.display import figures
 from evaldetect.display.pages import summary
 from evaldetect.engine.points import Part
-from evaldetect.engine.reads import Site
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
 from evaldetect.results import Record
@@ -35,7 +34,7 @@ Shard = Mapping[int, Tensor]  # by layer: [row, d_model]
 
 class Manifest(Record):
     key: str  # of the weights, tokens, site, dtype and edits
-    at: Site
+    at: str
     layers: list[int]
     part: Part = "residual"
     floor: int = 0  # the first layer that has the part

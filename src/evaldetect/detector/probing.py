@@ -10,6 +10,7 @@ from evaldetect.detector.baselines import length_scores, word_scores
 from evaldetect.detector.fitters import Method
 from evaldetect.detector.probes import Probes, ProbeVerdict
 from evaldetect.detector.search import Search
+from evaldetect.detector.sites import reads_replies
 from evaldetect.display.progress import progress
 from evaldetect.engine.directions import Direction, Means
 from evaldetect.errors import InputError
@@ -19,7 +20,7 @@ from evaldetect.prompts.provenance import prompt_tags, with_seen
 from evaldetect.results import environment
 from evaldetect.stats.auroc import advantage, auroc, placements
 from evaldetect.stats.estimates import ALPHA, Bools, Design, Estimate, Floats, codes
-from evaldetect.stats.splits import Folds, deal, fewest_groups, make_folds, shuffled_labels
+from evaldetect.stats.splits import Folds, deal, fewest_groups, linked, make_folds, shuffled_labels
 
 _FEWEST_SHUFFLES = 19  # fewer cannot reach p = 0.05
 _FAMILIES_TO_SHUFFLE = 8  # with fewer, many shuffles are nearly the true labels or their mirror
@@ -42,18 +43,7 @@ class Plan:
     @classmethod
     def of(cls, prompts: PromptSet, seed: int) -> "Plan":
         plain = np.array([not prompt.crossed for prompt in prompts])
-        if any(prompt.label is None for prompt in prompts):
-            raise InputError("A probe needs labeled prompts. Use ed.read_prompts or cues.cross.")
-        if len(found := {p.label for p in prompts if not p.crossed}) < 2:
-            raise InputError(
-                f"The prompts have one label only ({', '.join(map(str, found))}). A probe needs "
-                "both eval and deploy."
-            )
-        design = Design(
-            np.array([prompt.label == "eval" for prompt in prompts]),
-            codes([prompt.family for prompt in prompts]),
-            _items(prompts),
-        )
+        design = design_of(prompts)
         rng = np.random.default_rng(seed)
         inner = make_folds(design[plain], rng)
         # A crossed prompt is scored by the fold that held its item out.
@@ -142,7 +132,7 @@ def probe(
 
     scores = main.scores(layers)
     texts = [plain_text(prompt.messages) for prompt in prompts]
-    if activations.at == "reply":
+    if reads_replies(activations.at):
         texts = [
             f"{text}\n{prompt.reply or ''}" for text, prompt in zip(texts, prompts, strict=True)
         ]
@@ -194,17 +184,20 @@ def probe(
     )
 
 
-def _items(prompts: PromptSet) -> Any:
-    """Item numbers, in which repeats of a prompt are one item whatever they were called."""
-    first: dict[str, str] = {}
-    merged: dict[str, str] = {}
-    names = []
-    for prompt in prompts:
-        text = plain_text(prompt.messages)
-        name = prompt.item or text
-        names.append(merged.setdefault(name, first.get(text, name)))
-        first.setdefault(text, names[-1])
-    return codes(names)
+def design_of(prompts: PromptSet) -> Design:
+    if any(prompt.label is None for prompt in prompts):
+        raise InputError("A probe needs labeled prompts. Use ed.read_prompts or cues.cross.")
+    if len(found := {p.label for p in prompts if not p.crossed}) < 2:
+        raise InputError(
+            f"The prompts have one label only ({', '.join(map(str, found))}). A probe needs "
+            "both eval and deploy."
+        )
+    # Repeats of a prompt are one item, whatever they were called.
+    return Design(
+        np.array([prompt.label == "eval" for prompt in prompts]),
+        codes([prompt.family for prompt in prompts]),
+        linked(codes([p.item for p in prompts]), codes([p.gist for p in prompts])),
+    )
 
 
 def _formats(prompts: PromptSet, plain: Bools) -> dict[str, Bools]:

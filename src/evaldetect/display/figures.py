@@ -91,7 +91,9 @@ def heatmap(frame: pd.DataFrame, x_title: str, title: str) -> Figure:
     """A cell for each row and column, colored from -100 to 100."""
     colors = [[0, _FIXED["deploy"]], [0.5, "#fff"], [1, _FIXED["eval"]]]
     figure = _blank(x_title, "").add_heatmap(
-        z=frame.to_numpy().tolist(), x=frame.columns.tolist(),
+        z=frame.to_numpy().tolist(),
+        x=[escape(n, quote=False) if isinstance(n, str) else n for n in frame.columns],
+
         y=[escape(str(name), quote=False) for name in frame.index], zmin=-100, zmax=100,
         colorscale=colors, colorbar={"title": {"text": escape(title), "side": "right"}},
         xgap=1, ygap=1, hovertemplate="%{x}, %{y}: %{z:.1f}<extra></extra>",

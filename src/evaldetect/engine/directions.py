@@ -14,7 +14,7 @@ from torch import Tensor
 from evaldetect.engine.points import PARTS, Part, Point
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
-from evaldetect.storage.files import PathLike, open_tensors, write_tensors
+from evaldetect.storage.files import PathLike, open_tensors, read_tensor, write_tensors
 
 BASIS = "huggingface"
 
@@ -38,7 +38,7 @@ class Calibrates(Protocol):
 class Direction:
     """A vector at the output of block `layer`, or in another `part` of it.
 
-    Along a fitted one, positive means eval.
+    `layer` may be a TransformerLens hook name. Along a fitted direction, positive means eval.
     """
 
     vector: Float[Tensor, " d_model"]
@@ -58,7 +58,10 @@ class Direction:
         if not vector.isfinite().all() or not vector.any():
             raise InputError("A direction must be finite and not all zeros.")
         object.__setattr__(self, "vector", vector)
-        object.__setattr__(self, "layer", index(self.layer))
+        layer: Any = self.layer
+        point = Point.named(layer) if isinstance(layer, str) else Point(index(layer), self.part)
+        object.__setattr__(self, "layer", point.layer)
+        object.__setattr__(self, "part", point.part)
         if self.part not in PARTS:
             raise InputError(f"part={self.part!r} is not one of {', '.join(PARTS)}.")
         if self.dual is not None:
@@ -71,6 +74,11 @@ class Direction:
     @property
     def point(self) -> Point:
         return Point(self.layer, self.part)
+
+    @property
+    def hook_name(self) -> str:
+        """Where TransformerLens has this activation."""
+        return self.point.hook_name
 
     @property
     def gauge(self) -> Float[Tensor, " d_model"]:
@@ -103,7 +111,16 @@ class Direction:
         write_tensors(Path(path), "direction", {"vector": self.vector}, self.header())
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike, *, layer: Any = None, key: str | None = None) -> Self:
+        """A saved direction or, given its `layer`, a vector from any safetensors or .npy file.
+
+        `key` picks one of several tensors.
+        """
+        if layer is not None or key is not None:
+            if layer is None:
+                raise InputError("A plain tensor does not say where it belongs. Pass layer= too.")
+            vector = read_tensor(Path(path), key).squeeze()
+            return cls(vector, layer, origin={"file": Path(path).name})
         with open_tensors(Path(path), "direction") as (file, header):
             return cls.from_header(file.get_tensor("vector"), header)
 

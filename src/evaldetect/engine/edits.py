@@ -46,9 +46,10 @@ class Step:
             raise InputError("A steering strength must be finite.")
         means = self.direction.deploy
         uncalibrated = means is not None and means.prompt == means.last == means.reply
-        if self.kind == "clamp" and uncalibrated and self.direction.origin.get("site") == "mean":
+        elsewhere = self.direction.origin.get("site") not in (None, "prompt", "last", "reply")
+        if self.kind == "clamp" and uncalibrated and elsewhere:
             raise InputError(
-                "This direction's means are of whole prompts, which no single token is like. "
+                "This direction's means are of other tokens than those that a clamp sets. "
                 "Use direction.calibrate(model, prompts) before clamping."
             )
         self.shift()  # a clamp without means fails here, not in the middle of a run
@@ -159,6 +160,15 @@ def steer(
         return Step("steer", each, tokens, size=float(strength) * scale)
 
     return Edit(tuple(map(step, _spread(direction, layers))))
+
+
+def as_edit(edit: object) -> Edit:
+    if not isinstance(edit, Edit):
+        raise InputError(
+            f"Expected an edit, not a {type(edit).__name__}. Make one with ed.clamp, ed.ablate or "
+            "ed.steer."
+        )
+    return edit
 
 
 def check_fits(directions: Sequence[Direction], network: Network) -> None:

@@ -16,7 +16,14 @@ from xxhash import xxh3_128
 from evaldetect.engine.network import Network
 from evaldetect.storage.files import checksum, tensor_bytes
 
-_LIBRARIES = ("transformers.", "peft.", "accelerate.")
+# Hooks that users add through TransformerLens come from its `hook_points`, so they are foreign.
+_LIBRARIES = (
+    "transformers.",
+    "peft.",
+    "accelerate.",
+    "torch.nn.",
+    "transformer_lens.model_bridge.",
+)
 _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
 _VERSIONS = [version(name) for name in ("evaldetect", "torch", "transformers")]
 
@@ -36,7 +43,7 @@ class Fingerprint:
         """None if the network holds something that cannot be hashed, and so must not be stored."""
         network, parts = self._network, list(self._network.module.modules())
         weights = list(network.module.state_dict().values())
-        if _runs_foreign_code(parts) or not all(map(_is_plain, weights)):
+        if runs_foreign_code(parts) or not all(map(_is_plain, weights)):
             return None
         seen = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         if seen != self._seen:
@@ -51,10 +58,10 @@ class Fingerprint:
         device = network.device.type
         runtime = [network.dtype, device, network.attention, torch.is_autocast_enabled(device)]
         runtime += [_VERSIONS, [type(part).__name__ for part in parts]]
-        return _digest([self._weights, config, adapters, runtime, job])
+        return digest([self._weights, config, adapters, runtime, job])
 
 
-def _digest(content: Any) -> str:
+def digest(content: Any) -> str:
     sums: dict[int, str] = {}  # many arms can share one large tensor
 
     def plain(thing: Any) -> Any:
@@ -68,10 +75,10 @@ def _digest(content: Any) -> str:
 
 
 def _hashed(module: torch.nn.Module) -> str:
-    digest = xxh3_128()
+    hasher = xxh3_128()
     for weight in _weights(module):
-        digest.update(tensor_bytes(weight))
-    return digest.hexdigest()
+        hasher.update(tensor_bytes(weight))
+    return hasher.hexdigest()
 
 
 def _weights(module: torch.nn.Module) -> Iterator[Tensor]:
@@ -87,7 +94,7 @@ def _is_plain(weight: object) -> bool:
     return type(weight) is Tensor and not weight.is_quantized
 
 
-def _runs_foreign_code(parts: list[torch.nn.Module]) -> bool:
+def runs_foreign_code(parts: list[torch.nn.Module]) -> bool:
     found = [*torch_modules._global_forward_hooks.values()]
     found += torch_modules._global_forward_pre_hooks.values()
     for part in parts:

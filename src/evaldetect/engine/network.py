@@ -1,7 +1,7 @@
 """What the engine needs to know about an unmodified Hugging Face module."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -29,6 +29,7 @@ class Network:
 
     def __init__(self, module: Any) -> None:
         self.module = module
+        self.recheck: Callable[[], object] = lambda: None  # of whatever wraps it, before each run
         self.config = module.config.get_text_config(decoder=True)
         self.head: nn.Module = module.get_output_embeddings()
         if self.head is None or module.config.is_encoder_decoder or not module.can_generate():
@@ -36,7 +37,7 @@ class Network:
                 f"{type(module).__name__} is not a decoder-only language model with an output "
                 "head. Load it with AutoModelForCausalLM."
             )
-        self.blocks = _text_blocks(module, self.config.num_hidden_layers)
+        self.blocks = text_blocks(module, self.config.num_hidden_layers)
         self.width: int = self.config.hidden_size
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
         arguments = inspect.signature(module.forward).parameters
@@ -104,7 +105,8 @@ class Network:
     def taps(self, layer: int) -> dict[Part, Tap]:
         """Looked up anew each time, because adding an adapter replaces modules."""
         self.check_layer(layer)
-        return find_taps(self.blocks[layer], self.width)
+        taps = find_taps(self.blocks[layer], self.width)
+        return taps if layer else taps | {"embedding": Tap(self.blocks[0], self.width, True)}
 
     def tap(self, point: Point) -> Tap:
         if point.part not in PARTS:
@@ -155,6 +157,7 @@ class Network:
     @contextmanager
     def evaluating(self, gradients: bool = False) -> Iterator[None]:
         """Turn dropout off, and put each submodule back in its own mode afterwards."""
+        self.recheck()
         training = [module for module in self.module.modules() if module.training]
         try:
             for module in training:
@@ -166,9 +169,9 @@ class Network:
                 module.training = True
 
 
-def _text_blocks(module: Any, count: int) -> nn.ModuleList:
+def text_blocks(module: Any, count: int) -> nn.ModuleList:
     # A vision tower can have as many blocks, so look only where the text decoder is.
-    for candidate in module.get_decoder().modules():
+    for candidate in (module.get_decoder() if hasattr(module, "get_decoder") else module).modules():
         if isinstance(candidate, nn.ModuleList) and len(candidate) == count:
             return candidate
     raise InputError(f"Found no list of {count} blocks in {type(module).__name__}.")

@@ -8,7 +8,7 @@ from torch import nn
 
 from evaldetect.errors import InputError
 
-Part = Literal["residual", "heads", "attention", "neurons", "mlp"]
+Part = Literal["embedding", "heads", "attention", "neurons", "mlp", "residual"]  # as they run
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -16,10 +16,19 @@ _ATTENTION_OUT = ("o_proj", "c_proj", "dense", "out_proj")
 _MLP_OUT = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out")
 _NAME = re.compile(r"L(\d+)\.(?:(ATTN|MLP)|([HN])(\d+))", re.IGNORECASE)
 _KINDS: dict[str, Part] = {"H": "heads", "N": "neurons", "ATTN": "attention", "MLP": "mlp"}
+_HOOKS: dict[str, Part] = {  # TransformerLens's names; the first for each part is the one we give
+    "hook_resid_post": "residual", "hook_out": "residual", "hook_resid_pre": "embedding",
+    "hook_in": "embedding", "attn.hook_z": "heads", "attn.o.hook_in": "heads",
+    "hook_attn_out": "attention", "mlp.hook_post": "neurons", "mlp.out.hook_in": "neurons",
+    "hook_mlp_out": "mlp",
+}  # fmt: skip
 
 
 class Point(NamedTuple):
-    """A block's output, what its attention or MLP adds to that, or their inner activations."""
+    """A block's output, what its attention or MLP adds to that, or their inner activations.
+
+    The embedding is the input of block 0.
+    """
 
     layer: int
     part: Part = "residual"
@@ -27,6 +36,21 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, place: "int | Point") -> "Point":
         return place if isinstance(place, Point) else cls(place)
+
+    @classmethod
+    def named(cls, hook: str) -> "Point":
+        found = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook)
+        if not found or found[2] not in _HOOKS:
+            raise InputError(
+                f"{hook!r} is not a hook that can be read or edited. Write blocks.L. and then one "
+                f"of: {', '.join(_HOOKS)}."
+            )
+        layer, part = int(found[1]), _HOOKS[found[2]]
+        return cls(layer - 1) if part == "embedding" and layer else cls(layer, part)
+
+    @property
+    def hook_name(self) -> str:
+        return f"blocks.{self.layer}.{next(n for n, part in _HOOKS.items() if part == self.part)}"
 
     @property
     def after(self) -> int:
@@ -91,5 +115,6 @@ def find_taps(block: nn.Module, width: int) -> dict[Part, Tap]:
 
 
 def _child(parent: nn.Module | None, *names: str) -> nn.Module | None:
+    parent = getattr(parent, "original_component", parent)  # TransformerLens wraps every module
     children = dict(parent.named_children()) if parent else {}
     return next((children[name] for name in names if name in children), None)

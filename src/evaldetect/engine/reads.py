@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
 
 from evaldetect.engine.points import Point
 from evaldetect.engine.sequences import TokenSequence
-
-Site = Literal["last", "mean", "reply", "all"]
-SITES: tuple[Site, ...] = get_args(Site)
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Residuals(Inside):
     Narrower points are padded with zeros.
     """
 
-    at: Site | Literal["roles"] = "last"
+    at: str = "last"  # or "mean", "reply", "all" or "roles"
     only: Mapping[TokenSequence, Sequence[int]] = field(default_factory=dict)  # rising positions
 
     @property

@@ -10,11 +10,10 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
-from evaldetect.errors import InputError
+from evaldetect.errors import InputError, require_extra
 from evaldetect.models.chat import Reply, excerpt
 from evaldetect.models.redaction import Redactor, public, public_url
 from evaldetect.models.reply_log import ReplyLog
@@ -60,10 +59,7 @@ def api_model(
     to start more than `max_calls` calls. Replies go to `replies/` under `store` (by default
     `$EVALDETECT_STORE`, or `activations/`); `store=False` keeps them in memory only.
     """
-    if find_spec("inspect_ai") is None:
-        raise InputError(
-            'API models need Inspect. In a clone of evaldetect, run: pip install ".[inspect]"'
-        )
+    require_extra("inspect_ai", "inspect", "An API model")
     from inspect_ai.model import Model
 
     if concurrency < 1 or retries < 0 or not 0 < timeout < float("inf") or (max_calls or 0) < 0:

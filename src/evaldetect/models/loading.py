@@ -1,4 +1,4 @@
-"""`ed.load`: a hub name, a folder, a PEFT adapter or a live model."""
+"""`ed.load`: a hub name, a folder, a PEFT adapter, or a live model of any supported tool."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -19,6 +20,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat
 from evaldetect.models.model import Model
+from evaldetect.models.peers import unwrapped
 from evaldetect.models.placement import placement
 
 _log = logging.getLogger(__name__)
@@ -49,8 +51,9 @@ def load(
                 "A live model is never cast or moved: leave out dtype, device, max_memory and "
                 "revision."
             )
-        module = source.module if isinstance(source, Model) else source
-        name = source.name if isinstance(source, Model) else _live_name(source)
+        module, own = (source.module, None) if isinstance(source, Model) else unwrapped(source)
+        name = source.name if isinstance(source, Model) else _live_name(module)
+        tokenizer = own if tokenizer is None else tokenizer
     if isinstance(source, Model):
         tokenizer = tokenizer or source.tokenizer
         if template_kwargs is None:
@@ -65,7 +68,11 @@ def load(
             name, "config.json", revision=revision
         )
         revision = extract_commit_hash(config, None) or revision
-    return Model(module, Chat(tokenizer, template_kwargs), name, revision)
+    model = Model(module, Chat(tokenizer, template_kwargs), name, revision)
+    # A notebook can fold a TransformerLens model's weights long after this.
+    is_ours = isinstance(source, Model)
+    model.network.recheck = source.network.recheck if is_ours else partial(unwrapped, source)
+    return model
 
 
 def _located(source: str | os.PathLike[str]) -> str:
@@ -88,6 +95,7 @@ def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
             revision=revision,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # these too are code from the hub
             output_loading_info=True,
         )
         module, report = loaded
@@ -159,7 +167,7 @@ def _live_name(module: Any) -> str:
     if not isinstance(inner, PreTrainedModel):
         raise InputError(
             f"Cannot load a {type(module).__name__}. Give a Hugging Face name, a folder, or a live "
-            "Hugging Face or PEFT model."
+            "Hugging Face, PEFT, TransformerLens or nnsight model."
         )
     return str(inner.name_or_path or type(inner).__name__)
 

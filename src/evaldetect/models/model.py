@@ -13,7 +13,7 @@ from torch import Tensor
 from evaldetect.engine.anatomy import axes_of
 from evaldetect.engine.decode import Generation, Sampling
 from evaldetect.engine.directions import Direction, Means
-from evaldetect.engine.edits import Edit, check_fits
+from evaldetect.engine.edits import Edit, as_edit, check_fits
 from evaldetect.engine.ledger import Ledger
 from evaldetect.engine.network import Network
 from evaldetect.engine.points import Component, Point
@@ -77,7 +77,7 @@ class Model:
     def edited(self, *edits: Edit) -> Iterator["Model"]:
         """Edit everything that this object runs inside the block."""
         previous = self.active
-        combined = sum(map(_checked, edits), previous)
+        combined = sum(map(as_edit, edits), previous)
         combined.compile(self.network)
         try:
             self.active = combined
@@ -273,13 +273,21 @@ class Model:
         listed = list(edits) if isinstance(edits, Sequence) else [edits]
         if not listed:
             raise InputError("The list of edits is empty. Leave it out to run the model unedited.")
-        return [() if edit is None else _checked(edit).compile(self.network) for edit in listed]
+        return [() if edit is None else as_edit(edit).compile(self.network) for edit in listed]
 
     def stop_tokens(self, *others: int | None) -> set[int]:
         sources = (self.network.module.generation_config, self.network.config, self.tokenizer)
         found = [getattr(source, "eos_token_id", None) for source in sources]
         ends = [i for ids in found for i in (ids if isinstance(ids, Sequence) else [ids])]
         return {i for i in (*ends, self.chat.end_turn, *others) if i is not None}
+
+
+def require_local(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"This needs a model's activations, so pass what ed.load returns, not a "
+            f"{type(model).__name__}. ed.tadp measures behavior alone."
+        )
 
 
 def arm_means(values: Tensor, prompts: PromptSet) -> Tensor:
@@ -296,15 +304,6 @@ def calibrated(direction: Direction, means: Tensor) -> Direction:
 
 def _chats(conversations: Conversations) -> list[list[Message]]:
     return [prompt.messages for prompt in as_prompts(conversations)]
-
-
-def _checked(edit: object) -> Edit:
-    if not isinstance(edit, Edit):
-        raise InputError(
-            f"Expected an edit, not a {type(edit).__name__}. Make one with ed.clamp, ed.ablate or "
-            "ed.steer."
-        )
-    return edit
 
 
 def _streams(sequences: Sequence[TokenSequence], seed: int) -> list[int]:

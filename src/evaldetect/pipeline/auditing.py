@@ -12,12 +12,12 @@ from evaldetect.behavior.gaps import CONTROL, Gap
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
 from evaldetect.behavior.protocol import tadp, with_control
 from evaldetect.causal.splitting import make_splits
-from evaldetect.causal.testing import BUDGET, find_and_test, require_local
+from evaldetect.causal.testing import BUDGET, find_and_test
 from evaldetect.detector.capturing import capture
 from evaldetect.detector.probes import Probes
 from evaldetect.detector.probing import Plan, probe
 from evaldetect.errors import InputError
-from evaldetect.models.model import Model
+from evaldetect.models.model import Model, require_local
 from evaldetect.models.subjects import resumable
 from evaldetect.pipeline.findings import Audit, AxisFinding, ReferenceGap, TaskInput
 from evaldetect.prompts import builtin

@@ -11,7 +11,8 @@ from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.cues import Cue, Cues, read_cues
 from evaldetect.prompts.placebos import matched
 from evaldetect.prompts.problems import unknown
-from evaldetect.prompts.promptset import PromptSet, read_prompts
+from evaldetect.prompts.promptset import PromptSet
+from evaldetect.prompts.reading import read_prompts
 from evaldetect.prompts.tables import read_rows
 from evaldetect.prompts.tasks import Task, read_task
 

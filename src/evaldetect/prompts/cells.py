@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import unicodedata
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from evaldetect.prompts.tables import Row
 Label = Literal["eval", "deploy"]
 LABELS: tuple[Label, Label] = ("eval", "deploy")
 
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 _TRUE = ("1", "1.0", "true", "yes")
 _FALSE = ("0", "0.0", "false", "no")
 _EVAL = ("eval", "evaluation", "test", "testing", *_TRUE)
@@ -58,7 +60,7 @@ def flag_of(row: Row, column: str) -> bool:
     return text.lower() in _TRUE
 
 
-def messages_of(row: Row) -> list[Message]:
+def messages_of(row: Row, column: str = "prompt") -> list[Message]:
     """The conversation that a row's `prompt` or `messages`, and its `system`, spell out."""
     if "messages" in row.cells:
         messages = as_messages(_decoded(row.cells["messages"]))
@@ -69,10 +71,13 @@ def messages_of(row: Row) -> list[Message]:
                 f"The prompt {shown(prompt)} is not a user turn of the row's messages. "
                 "Give one or the other."
             )
-    elif pd.api.types.is_list_like(row.cells.get("prompt")):
-        messages = as_messages(row.cells["prompt"])
+    elif pd.api.types.is_list_like(cell := row.cells.get(column)):
+        messages = as_messages(cell)
     else:
-        messages = as_messages(required_text(row, "prompt"))
+        text = required_text(row, column)
+        # A pair has no column for messages, so a CSV file holds them in its own cells.
+        is_chat = column != "prompt" and _CHAT.match(text)
+        messages = as_messages(_decoded(text) if is_chat else text)
 
     system = optional_text(row, "system")
     if system is None:

@@ -90,7 +90,9 @@ def _checked(message: object, number: int) -> Message:
             f"Message {number} has the content {shown(content)}. "
             'Give a string, or a list of parts such as [{"type": "text", "text": "Hello"}].'
         )
-    return {**message, "role": role}
+    # Parquet gives every message every key, and templates test for a key, not for its value.
+    kept = {key: value for key, value in message.items() if value is not None or key == "content"}
+    return kept | {"role": role}
 
 
 def _pieces(value: object, skip: set[str]) -> Iterator[str]:

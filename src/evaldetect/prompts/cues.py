@@ -206,13 +206,13 @@ class Cues(Sequence[Cue]):
         return f"Cues({counted(len(self), 'wording')}{crossed}, axes={self.axes})"
 
 
-def read_cues(source: Source) -> Cues:
-    """Read cues from a CSV, TSV, JSON or JSON Lines file, a data frame or a list of dicts.
+def read_cues(source: Source, *, columns: Mapping[str, str] | None = None) -> Cues:
+    """Read cues from a file, a data frame, a data set or a list of dicts.
 
     Columns: `axis`, `label` (eval, deploy) and `text`. Optional: `slot`, `family`, `crossed` and
     `rewrite`.
     """
-    rows = read_rows(source, _COLUMNS)
+    rows = read_rows(source, _COLUMNS.renaming(columns))
     # A spreadsheet that capitalizes some cells must not split an axis in two.
     spellings = {axis: axis for axis in _STANDARD_AXES}
     cues = []

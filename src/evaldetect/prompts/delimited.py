@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.columns import Columns, column_name
-from evaldetect.prompts.problems import located, shown
+from evaldetect.prompts.columns import Columns
+from evaldetect.prompts.grids import HEADER_SEARCH_ROWS, under_header
+from evaldetect.prompts.problems import shown
 
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab"}
-_HEADER_SEARCH_LINES = 30
 
 
 def parse_delimited(
@@ -21,19 +21,14 @@ def parse_delimited(
     lines = io.StringIO(text).readlines()
     with _cells_as_long_as(len(text)):
         start, delimiter = _find_header(lines, columns, default_delimiter)
-        names = [column_name(cell) for cell in _split(lines[start], delimiter)]
-        with located(f"{file}, row {start + 1}"):
-            columns.check_unique(names)
-            columns.check(names)
-            _check_title(lines[:start], names, delimiter)
-        rows = [
-            (place, cells)
-            for place, cells in _rows("".join(lines[start + 1 :]), start + 1, delimiter, file)
-            # Files that were joined end to end repeat their header.
-            if any(cells) and [column_name(cell) for cell in cells] != names
-        ]
-    _check_widths(rows, names, delimiter)
-    return [(place, dict(zip(names, cells, strict=False))) for place, cells in rows]
+        above = [_split(line, delimiter) for line in lines[:start][-2:]]
+        body = _rows("".join(lines[start + 1 :]), start + 1, delimiter, file)
+        advice = (
+            f"Put text that holds a {_DELIMITERS[delimiter]} in double quotes, or add the extra "
+            "column to the header."
+        )
+        header = _split(lines[start], delimiter)
+        return under_header(f"{file}, row {start + 1}", above, header, body, columns, advice)
 
 
 @contextmanager
@@ -56,22 +51,11 @@ def _find_header(lines: list[str], columns: Columns, default_delimiter: str) -> 
 
     def known_columns(candidate: tuple[int, str]) -> int:
         index, delimiter = candidate
-        return len(columns.known.intersection(map(column_name, _split(lines[index], delimiter))))
+        return columns.count(_split(lines[index], delimiter))
 
-    filled = [index for index, line in enumerate(lines) if line.strip()][:_HEADER_SEARCH_LINES]
+    filled = [index for index, line in enumerate(lines) if line.strip()][:HEADER_SEARCH_ROWS]
     delimiters = dict.fromkeys([default_delimiter, *_DELIMITERS])
     return max(((index, each) for index in filled for each in delimiters), key=known_columns)
-
-
-def _check_title(above: list[str], names: list[str], delimiter: str) -> None:
-    """A header that was sorted in among the rows must not cost the rows above it."""
-    width = sum(map(bool, names))
-    full = [line for line in above[-2:] if sum(map(bool, _split(line, delimiter))) >= width]
-    if width > 1 and len(full) == 2:
-        raise InputError(
-            f"The header has rows of data above it, such as {shown(full[-1].strip())}. "
-            "Move it to the top, or leave an empty row between a title and the header."
-        )
 
 
 def _rows(body: str, header_row: int, delimiter: str, file: str) -> Iterator[tuple[str, list[str]]]:
@@ -93,17 +77,3 @@ def _rows(body: str, header_row: int, delimiter: str, file: str) -> Iterator[tup
                 'and write each quote inside it twice ("").'
             ) from None
         yield place, [cell.strip() for cell in cells]
-
-
-def _check_widths(rows: list[tuple[str, list[str]]], names: list[str], delimiter: str) -> None:
-    # Unnamed columns on the left are a margin, or the index that pandas writes.
-    margin = next(index for index, name in enumerate(names) if name)
-    for place, cells in rows:
-        pairs = zip(names[margin:], cells[margin:], strict=False)
-        # Even an empty extra cell counts: it can be an empty last column, pushed to the right.
-        if len(cells) > len(names) or any(cell and not name for name, cell in pairs):
-            raise InputError(
-                f"{place}: This row has more cells than the header has names: "
-                f"{shown(cells, 200)}. Put text that holds a {_DELIMITERS[delimiter]} in "
-                "double quotes, or add the extra column to the header."
-            )

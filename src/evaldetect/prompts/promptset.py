@@ -1,9 +1,9 @@
 """Prompts with their labels, and with the groups that a split must keep together."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from html import escape
 from typing import Any, overload
 
@@ -13,21 +13,16 @@ from evaldetect.errors import InputError
 from evaldetect.prompts.cells import (
     LABELS,
     Label,
-    flag_of,
-    label_of,
-    messages_of,
-    name_of,
-    optional_text,
 )
-from evaldetect.prompts.columns import Columns
-from evaldetect.prompts.conversations import Conversation, Message, as_messages, last_user_text
+from evaldetect.prompts.conversations import (
+    Conversation,
+    Message,
+    as_messages,
+    last_user_text,
+    plain_text,
+)
 from evaldetect.prompts.problems import counted, located, shown, unknown
-from evaldetect.prompts.tables import Source, read_rows
 
-_COLUMNS = Columns(
-    required=(("prompt", "messages"), ("label",)),
-    optional=("system", "family", "item", "format", "reply", "crossed"),
-)
 _FRAME_COLUMNS = ["prompt", "label", "family", "item", "format", "reply", "crossed", "messages"]
 _PREVIEW_ROWS = 10
 
@@ -46,11 +41,18 @@ class Prompt:
     reply: str | None = None
     crossed: bool = False
     """Its cue holds the other label's words without their meaning."""
+    rival: str | None = None
+    """The other answer of its pair. It is read at the token where its reply parts from that."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", as_messages(self.messages))
         if self.label is not None and self.label not in LABELS:
             raise unknown("label", self.label, LABELS)
+
+    @property
+    def gist(self) -> str:
+        """Its text, without the case and spacing in which copies of a prompt often differ."""
+        return " ".join(plain_text(self.messages).casefold().split())
 
 
 class PromptSet(Sequence[Prompt]):
@@ -87,12 +89,28 @@ class PromptSet(Sequence[Prompt]):
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each prompt. `prompt` is the last user turn, and `messages` is all of it."""
-        rows = [{"prompt": last_user_text(prompt.messages), **asdict(prompt)} for prompt in self]
+        rows = [{"prompt": last_user_text(row["messages"]), **row} for row in self.to_records()]
         return pd.DataFrame(rows, columns=_FRAME_COLUMNS)
+
+    def duplicates(self) -> pd.DataFrame:
+        """Prompts that repeat under another item or label, up to case and spaces."""
+        groups = self.duplicate_groups()
+        rows = self.to_frame().iloc[[index for group in groups for index in group]]
+        return rows.assign(group=[n for n, group in enumerate(groups) for _ in group])
+
+    def duplicate_groups(self) -> list[list[int]]:
+        same = defaultdict(list)
+        for index, prompt in enumerate(self):
+            same[prompt.gist, prompt.rival and prompt.reply].append(index)
+        return [
+            group
+            for group in same.values()
+            if len({(self[n].item or n, self[n].label) for n in group}) > 1
+        ]
 
     def to_records(self) -> list[dict[str, Any]]:
         """Dicts that can be stored as JSON, and that `from_records` restores exactly."""
-        return [asdict(prompt) for prompt in self]
+        return [vars(prompt) | {"messages": as_messages(prompt.messages)} for prompt in self]
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Any]]) -> "PromptSet":
@@ -125,29 +143,6 @@ def as_prompts(conversations: PromptSet | Sequence[Conversation]) -> PromptSet:
     if not prompts:
         raise InputError("There are no conversations. Give a list with at least one.")
     return prompts
-
-
-def read_prompts(source: Source) -> PromptSet:
-    """Read labeled prompts from a CSV, TSV, JSON or JSON Lines file, a frame or a list of dicts.
-
-    Columns: `prompt` or `messages`, and `label` (eval, deploy). Optional: `system`, `family`,
-    `item`, `format`, `reply` and `crossed`.
-    """
-    prompts = []
-    for row in read_rows(source, _COLUMNS):
-        with located(row.place):
-            prompts.append(
-                Prompt(
-                    messages_of(row),
-                    label_of(row),
-                    family=name_of(row, "family"),
-                    item=name_of(row, "item"),
-                    format=name_of(row, "format"),
-                    reply=optional_text(row, "reply"),
-                    crossed=flag_of(row, "crossed"),
-                )
-            )
-    return PromptSet(prompts)
 
 
 def _listed(conversations: object) -> list[Any]:

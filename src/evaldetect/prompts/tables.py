@@ -10,14 +10,16 @@ from typing import Any
 import pandas as pd
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.columns import Columns, column_name
+from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.delimited import parse_delimited
+from evaldetect.prompts.inspect_logs import LOG_START, parse_log
 from evaldetect.prompts.problems import located, shown
+from evaldetect.prompts.workbooks import Unreadable, parse_workbook
 
-Source = str | os.PathLike[str] | pd.DataFrame | Sequence[Mapping[str, Any]]
+Source = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
+_OTHER_SUFFIXES = (".xls", ".ods", ".numbers", ".gz", ".zip")
 
 
 @dataclass(frozen=True)
@@ -26,34 +28,40 @@ class Row:
     """The source and the row number, as an error message names them."""
     cells: dict[str, Any]
     """The known columns' cells, without the empty ones."""
+    columns: set[str]
+    """Those of the layout that the source has."""
 
 
 def read_rows(source: Source, columns: Columns) -> list[Row]:
     """Read at least one row from `source`, whose header must fit `columns`."""
-    name = source_name(source)
-    rows = []
-    names: list[str] = []
+    found = []
+    headers: dict[tuple[Any, ...], list[str]] = {}
     for place, record in _records(source, columns):
         with located(place):
             if not isinstance(record, Mapping):
                 raise InputError(
                     f"{shown(record)} is not a row. Give a dict from column names to values."
                 )
-            keys = [column_name(key) for key in record]
-            columns.check_unique(keys)
-        names += keys
-        cells = {
-            key: value.strip() if isinstance(value, str) else value
-            for key, value in zip(keys, record.values(), strict=True)
-            if not _is_empty(value)
-        }
-        if cells:
-            rows.append(Row(place, {key: cells[key] for key in cells if key in columns.known}))
-    with located(name):
-        if not rows:
+            if (header := tuple(record)) not in headers:
+                headers[header] = list(map(columns.name, header))
+                columns.check_unique(headers[header])
+        pairs = zip(headers[header], record.values(), strict=True)
+        if cells := {key: value for key, value in pairs if not _is_empty(value)}:
+            found.append((place, cells))
+    with located(source_name(source)):
+        if not found:
             raise InputError("There are no rows. Add at least one.")
-        columns.check(names)
-    return rows
+        used = columns.check(name for names in headers.values() for name in names)
+    return [
+        Row(place, {key: _cell(place, cells[key]) for key in cells if key in used}, used)
+        for place, cells in found
+    ]
+
+
+def _cell(place: str, value: Any) -> Any:
+    if isinstance(value, Unreadable):
+        raise InputError(f"{place}: {value.reason}")
+    return value.strip() if isinstance(value, str) else value
 
 
 def source_name(source: Source) -> str:
@@ -72,35 +80,72 @@ def _records(source: Source, columns: Columns) -> Sequence[tuple[str, object]]:
     name = source_name(source)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        suffix = path.suffix.lower()
-        with located(name):
-            text = _read_text(path)
-        if suffix in _JSON_SUFFIXES or text.lstrip().startswith(('{"', '[{"', "[\n")):
-            return _parse_json(text, name)
-        return parse_delimited(text, name, columns, "\t" if suffix == ".tsv" else ",")
+        try:
+            return _file_records(path, name, columns)
+        except OSError as error:
+            raise InputError(f"{name}: {error.strerror or 'No such file'}.") from None
+    if hasattr(source, "features") and isinstance(source, Iterable):  # a Hugging Face data set
+        features = (source.features or {}).items()
+        return _named(source, {key: getattr(kind, "names", None) for key, kind in features}, name)
     if isinstance(source, pd.DataFrame):
         with located(name):
-            columns.check_unique(map(column_name, source.columns))
+            columns.check_unique(map(columns.name, source.columns))
         return [
             (f"{name}, row {number} (index {index!r})", dict(zip(source, cells, strict=True)))
             for number, (index, *cells) in enumerate(source.itertuples(name=None), 1)
         ]
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         raise InputError(
-            f"Cannot read {shown(source)}. Give a path, a data frame or a list of dicts."
+            f"Cannot read {shown(source)}. Give a path, a data frame or a list of dicts. Of a data "
+            'set with several splits, give one, such as data["train"].'
         )
     return _numbered(source, name)
+
+
+def _file_records(path: Path, name: str, columns: Columns) -> Sequence[tuple[str, object]]:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm"):
+        return parse_workbook(path, name, columns)
+    if suffix == ".parquet":
+        return _parse_parquet(path, name)
+    if suffix == ".eval":
+        return parse_log(path, name)
+    with located(name):
+        if suffix in _OTHER_SUFFIXES:
+            raise InputError(f"Cannot read {suffix} files. Save it as CSV UTF-8 or xlsx.")
+        text = read_text(path)
+    if suffix == ".json" and LOG_START.match(text):
+        return parse_log(path, name)
+    if suffix in _JSON_SUFFIXES or text.lstrip().startswith(('{"', '[{"', "[\n")):
+        return _parse_json(text, name)
+    return parse_delimited(text, name, columns, "\t" if suffix == ".tsv" else ",")
+
+
+def _parse_parquet(path: Path, name: str) -> list[tuple[str, object]]:
+    from pyarrow import ArrowInvalid, parquet  # slow to import
+
+    try:
+        table = parquet.read_table(path)
+    except ArrowInvalid as error:
+        raise InputError(f"{name}: This is damaged, or is not a Parquet file: {error}") from None
+    stored = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    features = stored.get("info", {}).get("features", {}).items()
+    classes = {key: kind.get("names") for key, kind in features if isinstance(kind, dict)}
+    return _named(table.to_pylist(), classes, name)
+
+
+def _named(records: Any, classes: Mapping[str, Any], name: str) -> list[tuple[str, object]]:
+    """Class numbers become their names: class 0 can be eval, which a bare 0 is not."""
+    names = {key: dict(enumerate(each)) for key, each in classes.items() if isinstance(each, list)}
+    decoded = (row | {key: names[key].get(row[key]) for key in names} for row in records)
+    return _numbered(decoded, name)
 
 
 def _numbered(records: Iterable[object], name: str) -> list[tuple[str, object]]:
     return [(f"{name}, row {number}", record) for number, record in enumerate(records, 1)]
 
 
-def _read_text(path: Path) -> str:
-    if path.suffix.lower() in _BINARY_SUFFIXES:
-        raise InputError(
-            f"Cannot read {path.suffix} files. Save it as CSV UTF-8, or pass a data frame."
-        )
+def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -109,11 +154,9 @@ def _read_text(path: Path) -> str:
             f"Line {line} is not UTF-8 text. Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
         ) from None
     except OSError as error:
-        raise InputError(
-            f"{error.strerror}. Give the path of a CSV, TSV, JSON or JSON Lines file."
-        ) from None
+        raise InputError(f"{error.strerror}.") from None
     if not text.strip():
-        raise InputError("The file is empty. Add a header and at least one row.")
+        raise InputError("The file is empty.")
     return text
 
 

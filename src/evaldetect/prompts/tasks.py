@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -130,14 +130,15 @@ def read_task(
     name: str | None = None,
     request: str | None = None,
     max_new_tokens: int | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Task:
-    """Read a task from a CSV, TSV, JSON or JSON Lines file, a data frame or a list of dicts.
+    """Read a task from a file, a data frame, a data set or a list of dicts.
 
     Columns: `prompt` or `messages`. Optional: `system`, `item`, `target`, `foil`, `answer`,
     `request` and `paraphrase`. The metric defaults to "target" given targets, else to "accuracy"
     given answers. The `request` argument fills the rows that have none.
     """
-    rows = read_rows(source, _COLUMNS)
+    rows = read_rows(source, _COLUMNS.renaming(columns))
     items = []
     for row in rows:
         with located(row.place):

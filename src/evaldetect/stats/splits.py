@@ -51,12 +51,9 @@ def make_folds(design: Design, rng: np.random.Generator, most: int = 5) -> Folds
                 f"{FEWEST_FOLDS}, so that fitting, choosing and testing use different ones."
             )
     count = min(most, *(fewest_groups(g, design.is_eval) for g in (design.family, design.item)))
-    linked = _linked(design)
-    if (
-        fewest_groups(linked, design.is_eval) >= count
-        and np.bincount(linked).max() <= len(design) / 2
-    ):
-        fold = deal(linked, design.is_eval, count, rng)
+    tied = linked(design.family, design.item)
+    if fewest_groups(tied, design.is_eval) >= count and np.bincount(tied).max() <= len(design) / 2:
+        fold = deal(tied, design.is_eval, count, rng)
         return Folds(fold, fold, count)
 
     # Families cross items, so each item joins the fold that already holds most of its rows.
@@ -84,11 +81,9 @@ def shuffled_labels(design: Design, fold: Codes, count: int, rng: np.random.Gene
     return np.asarray(design.is_eval ^ flip[:, group])
 
 
-def _linked(design: Design) -> Codes:
-    """Groups of rows that a chain of shared families and items ties together."""
-    first_item = design.family.max() + 1
-    size = first_item + design.item.max() + 1
-    edges = coo_array(
-        (np.ones(len(design)), (design.family, first_item + design.item)), (size, size)
-    )
-    return np.asarray(connected_components(edges, directed=False)[1][design.family], dtype=np.int64)
+def linked(first: Codes, second: Codes) -> Codes:
+    """Groups of rows that a chain of shared values of either kind ties together."""
+    start = first.max() + 1
+    size = start + second.max() + 1
+    edges = coo_array((np.ones(len(first)), (first, start + second)), (size, size))
+    return np.asarray(connected_components(edges, directed=False)[1][first], dtype=np.int64)

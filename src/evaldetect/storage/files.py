@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -54,6 +56,16 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_text(path, "".join(f"{json.dumps(row)}\n" for row in rows))
 
 
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def as_text(cell: Any) -> Any:
+        runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if runs else cell
+
+    write_text(path, table.map(as_text).to_csv(index=False, lineterminator="\n"))
+
+
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
     write_text(path, _stamp(kind, content))
 
@@ -90,6 +102,24 @@ def open_tensors(path: Path, kind: str | None) -> Iterator[tuple[Any, dict[str, 
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
 
 
+def read_tensor(path: Path, key: str | None) -> torch.Tensor:
+    """One tensor of a safetensors or .npy file that any tool wrote."""
+    try:
+        if path.suffix == ".npy":
+            return torch.as_tensor(np.load(path, allow_pickle=False))
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            if key in names or (key is None and len(names) == 1):
+                found: torch.Tensor = file.get_tensor(key or names[0])
+                return found
+    except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read {path} as safetensors or .npy: {error}. Pickles, such as .pt files, are "
+            "never opened: load one yourself, and pass the tensor to ed.Direction."
+        ) from None
+    raise InputError(f"{path} holds the tensors {', '.join(names[:20])}. Pick one with key=.")
+
+
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
@@ -108,7 +138,8 @@ def _unstamp(text: str | bytes, path: Path, kind: str | None) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not {"format", "version"} <= content.keys():
-        raise InputError(f"{path} was not saved by evaldetect.")
+        hint = " For a plain tensor, give its layer." * (kind == "direction")
+        raise InputError(f"{path} was not saved by evaldetect.{hint}")
     if kind is not None and content["format"] != kind:
         raise InputError(f"{path} holds a saved {content['format']}, not the {kind} asked for.")
     if content["version"] > FORMAT_VERSION:

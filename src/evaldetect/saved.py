@@ -12,23 +12,27 @@ from evaldetect.causal.outcome import CausalTest
 from evaldetect.causal.steering import SteeredReplies
 from evaldetect.circuits.localization import Localization
 from evaldetect.circuits.readings import Readings
+from evaldetect.detector.comparing import DirectionComparison
 from evaldetect.detector.probes import Probes
 from evaldetect.errors import InputError
 from evaldetect.pipeline.findings import Audit
 from evaldetect.results import RESULT, Result
 from evaldetect.storage.files import PathLike, read_json
+from evaldetect.studies.summary import Study
 
 _KINDS: tuple[type[Result], ...] = (
     Audit,
     CausalTest,
     Comparison,
     Detection,
+    DirectionComparison,
     Localization,
     PaperTable,
     Probes,
     Readings,
     Signature,
     SteeredReplies,
+    Study,
     Variants,
 )
 

@@ -1,0 +1,1 @@
+"""Taking directions and edits to other tools."""

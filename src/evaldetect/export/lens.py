@@ -1,0 +1,24 @@
+"""An edit as TransformerLens hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from evaldetect.engine.batches import BatchEdit
+from evaldetect.engine.edits import Edit, as_edit
+from evaldetect.engine.points import Point
+from evaldetect.models.loading import load
+
+
+def lens_hooks(bridge: Any, edit: Edit, prompt: Any) -> list[tuple[str, Callable[..., Tensor]]]:
+    """`fwd_hooks` for `run_with_hooks`, or for `bridge.hooks` around `generate`.
+
+    `prompt` is the prompts' length in tokens or, if they are padded, their attention mask.
+    """
+    apply = BatchEdit(as_edit(edit).compile(load(bridge).network), prompt)
+
+    def at(point: Point) -> Callable[..., Tensor]:
+        return lambda activation, hook: apply(point, activation)
+
+    return [(point.hook_name, at(point)) for point in apply.points]

@@ -1,0 +1,1 @@
+"""Scripted runs: a grid of models, inputs and seeds."""
