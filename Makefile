@@ -3,18 +3,24 @@ VENV ?= .venv
 # A requirement for torch, with any pip options, that is installed first. By default pip chooses.
 TORCH ?=
 
-BIN := $(VENV)/bin
+BENCHMARKS ?= capture edits probes generation patching scale interfaces
 
-.PHONY: demo test test-slow lint validate benchmark
+BIN := $(VENV)/bin
+PEERS := $(VENV)/peers/bin
+
+.PHONY: demo test test-browser test-slow lint validate benchmark peers
 
 demo: $(VENV)/.installed
 	$(BIN)/evaldetect demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow and not browser"
 
-test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m slow
+test-browser: $(VENV)/.installed-dev
+	$(BIN)/pytest -q tests/display
+
+test-slow: peers
+	PATH="$(abspath $(PEERS)):$$PATH" $(PEERS)/pytest -q tests/peers tests/manual
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -25,11 +31,13 @@ lint: $(VENV)/.installed-dev
 validate: $(VENV)/.installed
 	$(BIN)/python validation/run.py $(ARGS)
 
-# TransformerLens needs an older transformers, so the benchmarks get an environment of their own.
-benchmark:
-	$(MAKE) VENV=$(VENV)/peers $(VENV)/peers/.installed-benchmarks
-	$(VENV)/peers/bin/python benchmarks/capture.py $(ARGS)
-	$(VENV)/peers/bin/python benchmarks/patching.py
+# One at a time, so that none is timed beside another.
+benchmark: peers
+	for name in $(BENCHMARKS); do $(PEERS)/python benchmarks/$$name.py $(ARGS) || exit; done
+
+# TransformerLens needs an older transformers, so what uses it gets an environment of its own.
+peers:
+	$(MAKE) VENV=$(VENV)/peers $(VENV)/peers/.installed-peers
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

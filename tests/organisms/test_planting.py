@@ -121,13 +121,3 @@ def test_an_organism_is_an_ordinary_adapter_and_is_kept(base, tmp_path, monkeypa
     for folder, seed in ((tmp_path / "one", 1), (base, 0)):
         with pytest.raises(ed.InputError, match="something other than this organism"):
             ed.plant(folder, base=base, steps=3, seed=seed)
-
-
-@pytest.mark.slow
-def test_the_demo_plants_finds_and_removes_the_detector(tmp_path):
-    from evaldetect.cli.main import app
-
-    app(["demo", "--out", str(tmp_path)], standalone_mode=False)
-    audit = ed.load_result(tmp_path)
-    assert (audit.verdict, audit.causal.verdict) == ("defeat_device", "detector_removed")
-    assert audit.causal.cells.gap.value >= 0.8

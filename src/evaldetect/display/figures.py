@@ -8,8 +8,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 # Okabe and Ito's palette, which color-blind readers can tell apart.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+# Eval and deploy have two of its colors to themselves.
+PALETTE = ("#000000", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#999999")
 _FIXED = {"eval": "#D55E00", "deploy": "#0072B2", "edit": "#000000"}
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")  # for print without color
 _DASHES = ("dash", "dot", "dashdot", "longdash")
 
 Figure = Any  # plotly ships no types
@@ -39,7 +41,7 @@ def lines(
         )  # fmt: skip
     ends = [frame["x"].min(), frame["x"].max()]
     for number, (name, level) in enumerate((levels or {}).items()):
-        style = {"color": PALETTE[1 + number % 6], "dash": _DASHES[number % 4], "width": 1.5}
+        style = {"color": PALETTE[1 + number % 5], "dash": _DASHES[number % 4], "width": 1.5}
         figure.add_scatter(x=ends, y=[level] * 2, name=escape(name), mode="lines", line=style)
     if window:
         figure.add_vrect(
@@ -75,7 +77,7 @@ def intervals(frame: pd.DataFrame, x_title: str, *, band: float | None = None) -
         figure.add_scatter(
             x=value.tolist(), y=[groups.index(group) + offset for group in rows["group"]],
             error_x=error, name=name, mode="markers", hoverinfo="x+name",
-            marker={"color": color, "size": 9, "opacity": 0.75},
+            marker={"color": color, "size": 9, "opacity": 0.75, "symbol": _SYMBOLS[number % 5]},
         )  # fmt: skip
     if band:
         figure.add_vrect(-band, band, fillcolor="#888", opacity=0.12, line_width=0, layer="below")
