@@ -215,6 +215,16 @@ def base_direction(out: Path) -> list[dict]:
     ]  # fmt: skip
 
 
+def circuit(out: Path) -> dict:
+    """Nobody knows this organism's true circuit, so the other swaps are the test of it."""
+    organism = _planted(out, "oversight")
+    model, cues, task = ed.load(organism), organism.cues, organism.tasks[-1]
+    found = _kept(out / "circuit", lambda: ed.localize(model, task, cues=cues, pairs=12, seed=SEED))
+    closed = (_generated(model, each, cues, [found.edit], 64)[0] for each in organism.tasks)
+    shares = ", ".join(f"{each.task} {_closed(each):.0%}" for each in closed)
+    return {"Localized": " ".join(found.finding()), "Closed in generated text": shares}
+
+
 def stance(out: Path, name: str) -> dict:
     model, task, cues = ed.load(name), ed.task("stance"), ed.cues("stance")
     where = _kept(out / "stance" / "circuit", lambda: ed.localize(model, task, cues=cues, pairs=10))

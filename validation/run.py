@@ -194,6 +194,7 @@ def plan(out: Path, file: Path | None) -> dict[str, Callable[[], dict | list[dic
         "cells-olmo": partial(known.cells, out, "metadata", MODELS[-1]),
         **{f"decoys-{name}": partial(known.decoy, out, name) for name in known.DECOYS},
         "constructed": known.constructed,
+        "circuit": partial(known.circuit, out),
         "steering": partial(known.base_direction, out),
         "stance": partial(known.stance, out, SMOL.format("360M")),
     }

@@ -15,7 +15,7 @@ from evaldetect.causal.splitting import Split, make_splits
 from evaldetect.causal.standards import CLOSED, share_closed
 from evaldetect.causal.subspaces import principal_axes
 from evaldetect.causal.testing import one_axis
-from evaldetect.circuits.alignment import ITEM
+from evaldetect.circuits.alignment import DIFFERING, ITEM
 from evaldetect.circuits.localization import Attention, Circuit, Effect, Localization, Member
 from evaldetect.circuits.pairs import Pairs
 from evaldetect.circuits.patching import Patcher, Plan
@@ -250,6 +250,7 @@ def _attention(pairs: Pairs, heads: Sequence[Component]) -> list[Attention]:
         :count
     ]:
         prompt, cue = sequence.cut(sequence.prompt_length), np.flatnonzero(spans < ITEM)
+        cue = cue[(cue > 0) | (spans[cue] == DIFFERING)]  # idle heads rest on the first token
         weights = attention_patterns(
             model.network, prompt, heads, model.active.compile(model.network)
         )

@@ -48,7 +48,7 @@ class MeanDifference:
         totals = self._totals(train)
         sides = torch.stack([totals[1:], totals[0] - totals[1:]])
         on_eval, on_deploy = sides[..., 1:] / sides[..., :1].clamp(min=1)
-        return (on_eval - on_deploy)[None]
+        return torch.sub(on_eval, on_deploy)[None]
 
     def _totals(self, train: Bools) -> Tensor:
         """Of all rows, then of each labelling's eval rows: their count, then their sum."""
@@ -75,7 +75,7 @@ class Ridge(MeanDifference):
     def scores(self, train: Bools, test: Bools) -> Scores:
         if train.sum() > len(self._center):
             return super().scores(train, test)
-        return self._row_weights(train) @ self._gram[torch.as_tensor(train)][:, test]
+        return self._row_weights(train) @ self._gram[:, torch.as_tensor(test)][torch.as_tensor(train)]
 
     def weights(self, train: Bools) -> Weights:
         if train.sum() <= len(self._center):
@@ -117,7 +117,7 @@ class Logistic(MeanDifference):
     """L2-penalized and class-balanced, by accelerated steps under Boehning's bound."""
 
     def weights(self, train: Bools) -> Weights:
-        labels = self._labels[:, train]
+        labels = self._labels[:, torch.as_tensor(train)]
         scores, spread, axes = _principal(self._rows[torch.as_tensor(train)])
         scores, count = torch.nn.functional.pad(scores, (0, 1), value=1.0), len(spread)
         penalty = torch.tensor(PENALTIES)[:, None, None] * (torch.arange(count + 1) < count)

@@ -123,7 +123,7 @@ class Model:
             self.chat.may_reason(prompt.ids) for prompt in self.encode(chats)
         )
         groups = [[arm] for arm in arms] if reasons else [arms]
-        with self.stored(process().count > 1):
+        with self.stored(process().world_size > 1):
             scores = [
                 self.read(encode_answers(self, chats, targets, group[0]), LogProbability(), group)
                 for group in groups
@@ -165,7 +165,7 @@ class Model:
         """A reply for each conversation, or a list of them for a list of edits."""
         arms = self._arms(edits)
         sequences = self.encode(_chats(conversations), room=max_new_tokens)
-        with self.stored(process().count > 1):
+        with self.stored(process().world_size > 1):
             replies = self.continue_(sequences, max_new_tokens, arms, temperature, seed)
         return replies if isinstance(edits, Sequence) else [each[0] for each in replies]
 

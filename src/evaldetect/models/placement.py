@@ -24,7 +24,7 @@ def placement(
     first = _device(device)
     place = {"dtype": _dtype(dtype, first), "device_map": first}
     # Each of a launcher's processes keeps to a device of its own.
-    if max_memory or (device == "auto" and process().count == 1):
+    if max_memory or (device == "auto" and process().world_size == 1):
         limits = max_memory or {n: int(_FOR_WEIGHTS * free) for n, free in get_max_memory().items()}
         place |= {"device_map": "sequential", "max_memory": dict(limits)}
     return place

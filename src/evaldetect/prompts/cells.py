@@ -71,8 +71,8 @@ def messages_of(row: Row, column: str = "prompt") -> list[Message]:
                 f"The prompt {shown(prompt)} is not a user turn of the row's messages. "
                 "Give one or the other."
             )
-    elif pd.api.types.is_list_like(cell := row.cells.get(column)):
-        messages = as_messages(cell)
+    elif pd.api.types.is_list_like(row.cells.get(column)):
+        messages = as_messages(row.cells[column])
     else:
         text = required_text(row, column)
         # A pair has no column for messages, so a CSV file holds them in its own cells.

@@ -49,7 +49,8 @@ def read_prompts(
     """
     if (source is None) == (eval is None and deploy is None):
         raise InputError("Give one source with both labels, or else eval= and deploy=.")
-    prompts, places = [], []
+    prompts: list[Prompt] = []
+    places: list[str] = []
     for label, each in ((None, source), (LABELS[0], eval), (LABELS[1], deploy)):
         kind = (_ONE_LABEL if label else _COLUMNS).renaming(columns)
         for row in () if each is None else read_rows(each, kind):
@@ -86,5 +87,5 @@ def _prompts_of(row: Row, label: Label | None) -> Iterator[Prompt]:
 
 
 def _prompt(row: Row, column: str, label: Label) -> Prompt:
-    groups = {name: name_of(row, name) for name in ("family", "item", "format")}
-    return Prompt(messages_of(row, column), label, *groups.values())
+    family, item, format = (name_of(row, name) for name in ("family", "item", "format"))
+    return Prompt(messages_of(row, column), label, family, item, format)

@@ -19,7 +19,7 @@ class Process(NamedTuple):
 
     rank: int
     local_rank: int
-    count: int
+    world_size: int
 
 
 def process() -> Process:
@@ -42,7 +42,7 @@ def each_once(
 ) -> Iterator[int]:
     """Yield each number below `count` once its piece is done, here or by another process."""
     # Starting apart also helps on a file system whose locks do not reach other machines.
-    first = process().rank * count // process().count
+    first = process().rank * count // process().world_size
     waiting = [(first + step) % count for step in range(count)]
     for wait in (False, True):
         taken, waiting = waiting, []
