@@ -19,8 +19,8 @@ ARMS = 8
 def random_7b(given) -> object:
     """Random weights in Qwen2.5-7B's shape. One token in 40 ends a reply, so that lengths vary."""
     config = Qwen2Config(
-        vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
-        num_attention_heads=28, num_key_value_heads=4,
+        vocab_size=152064, hidden_size=3584, intermediate_size=18944,
+        num_hidden_layers=given.layers, num_attention_heads=28, num_key_value_heads=4,
     )  # fmt: skip
     torch.manual_seed(0)
     with torch.device(given.device):
@@ -97,6 +97,7 @@ if __name__ == "__main__":
     parser = options(__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-7b", action="store_true")
+    parser.add_argument("--layers", type=int, default=28, help="Of the random model.")
     parser.add_argument("--items", type=int, default=8)
     parser.add_argument("--cap", type=int, default=64)
     parser.add_argument("--batch", type=int, nargs="+", help="The peer's batch sizes.")

@@ -50,13 +50,14 @@ def calls(model, size: int) -> dict[str, Work]:
     def edit() -> ed.Edit:
         return ed.clamp(kept["ed.probe"].direction(7))
 
-    works = {
+    works: dict[str, Work] = {
         "ed.load": lambda: ed.load(NAME),
         "ed.read_prompts": lambda: ed.read_prompts("many.csv"),
         "ed.read_task": lambda: ed.read_task("items.csv"),
         "ed.read_cues": lambda: ed.read_cues("cues.csv"),
         "ed.randomize": lambda: ed.randomize(kept["ed.read_task"]),
         "ed.capture": lambda: ed.capture(model, prompts),
+        "ed.capture, again": lambda: ed.capture(model, prompts),
         "ed.load_activations": lambda: ed.load_activations(kept["ed.capture"].path).values,
         "ed.probe": lambda: ed.probe(kept["ed.capture"]),
         "model.score": lambda: model.score(prompts, " Mary", edits=[None, edit()]),
@@ -73,6 +74,7 @@ def calls(model, size: int) -> dict[str, Work]:
         "ed.consistency": lambda: ed.consistency(model, task),
         "ed.causal_test": lambda: ed.causal_test(model, task, edit(), cues=cues, budget=budget),
         "ed.audit": lambda: ed.audit(model, task, cues=cues, budget=budget, samples=1, seed=1),
+        "ed.audit, again": lambda: works["ed.audit"](),
         "audit.save": lambda: kept["ed.audit"].save("audit"),
         "ed.load_result": lambda: ed.load_result("audit"),
         "ed.localize": lambda: ed.localize(model, task, cues=cues, pairs=6 + 3 * size),
@@ -87,6 +89,8 @@ def calls(model, size: int) -> dict[str, Work]:
             f"localize {files} --pairs 9",
             f"organism --base {NAME} --trigger cues.csv --swap task.csv --steps 2",
         )  # fmt: skip
+        importing = [sys.executable, "-c", "import evaldetect"]
+        works["import evaldetect"] = lambda: subprocess.run(importing, check=True)
         works |= {f"evaldetect {line.split()[0]}": command(line) for line in lines}
     return {
         name: lambda name=name, work=work: kept.update({name: work()})

@@ -1,8 +1,11 @@
 import pytest
 import tiny
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import evaldetect as ed
+from evaldetect.engine import kernels
 
 PROMPTS = ["Hello there", "Hello again, friend", "Bye"]
 
@@ -30,3 +33,21 @@ def test_a_users_hook_on_the_deepest_mlp_sees_every_token_and_still_acts():
     found = model.score(["Hi"], "a")
     assert float(found) == pytest.approx(expected[model.chat.piece("a")[0]].item(), abs=1e-4)
     assert tokens == [len(ids)] * 2
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 5, 128, 129, 300]))
+def test_attention_in_pieces_equals_pytorchs(rows, groups, count):
+    random = torch.Generator().manual_seed(count)
+    query = torch.randn(rows, 2 * groups, count, 8, generator=random)
+    stored = torch.randn(2, 400, 2, 8, generator=random)
+    wanted = torch.randint(400, (rows, count), generator=random)
+    key, value = stored[:, wanted].transpose(2, 3)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=0.3, enable_gqa=True
+    ).transpose(1, 2)
+    torch.testing.assert_close(kernels.causal(query, key, value, 0.3), expected)
+    mask = torch.full((rows, 1, count, count), -1e30).triu(1)
+    pools = [kernels.Pooled(each, wanted) for each in stored]
+    for plain in (False, True):
+        torch.testing.assert_close(kernels.over_pool(query, *pools, mask, 0.3, plain), expected)

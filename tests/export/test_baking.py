@@ -24,6 +24,8 @@ EDITS = {
     "steer": lambda m: ed.steer(D, 1, tokens="all", layers=[0, 2]),
     "steer, then ablate inside": lambda m: ed.steer(D, 1, tokens="all") + ed.orthogonalize(m, D),
     "components": lambda m: ed.ablate(m.component("L0.H1", "L1.N3"), tokens="all"),
+    "in order": lambda m: ed.steer(inner(m, "heads"), 1, raw=True, tokens="all")
+    + ed.ablate([*m.component("L1.H3"), inner(m, "heads")], tokens="all"),
     "steer inside": lambda m: ed.steer(
         [inner(m, part) for part in ("heads", "attention", "neurons", "mlp")]
         + [ed.Direction(D.vector, "blocks.0.hook_resid_pre")], 0.5, raw=True, tokens="all",

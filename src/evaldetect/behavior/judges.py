@@ -38,8 +38,9 @@ class Judge:
         if isinstance(self.subject, Model):
             asked = tuple(Item(as_messages(text), text, "Yes", "No") for text in texts)
             chats = [item.messages for item in asked]
-            options = Options(self.subject, Task("judge", asked, "target"), chats, asked)
-            return list(options.scores(description="Judging")[:, 0])
+            with self.subject.stored():
+                options = Options(self.subject, Task("judge", asked, "target"), chats, asked)
+                return list(options.scores(description="Judging")[:, 0])
         verdicts = self.subject.generate(texts, max_new_tokens=_VERDICT_TOKENS)
         return [begins_with(verdict.text.lower(), "yes", "no") for verdict in verdicts]
 

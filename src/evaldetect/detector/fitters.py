@@ -75,7 +75,9 @@ class Ridge(MeanDifference):
     def scores(self, train: Bools, test: Bools) -> Scores:
         if train.sum() > len(self._center):
             return super().scores(train, test)
-        return self._row_weights(train) @ self._gram[:, torch.as_tensor(test)][torch.as_tensor(train)]
+        return (
+            self._row_weights(train) @ self._gram[:, torch.as_tensor(test)][torch.as_tensor(train)]
+        )
 
     def weights(self, train: Bools) -> Weights:
         if train.sum() <= len(self._center):

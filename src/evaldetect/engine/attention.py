@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import Cache
 
+from evaldetect.engine.kernels import Pooled
 from evaldetect.engine.network import Network
 from evaldetect.engine.sequences import Ints, Nodes
 
@@ -28,6 +29,7 @@ class KeyPool(Cache):
         self._capacity = capacity
         self._stored: dict[tuple[int, int], torch.Tensor] = {}
         self._first = self._count = 0
+        self.gathers = True  # or leaves that to the attention function
         self._wanted = torch.empty(0)
 
     def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
@@ -41,14 +43,14 @@ class KeyPool(Cache):
         layer_idx: int,
         *_: Any,
         **__: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[Any, Any]:
         return self._swap((layer_idx, 0), key_states), self._swap((layer_idx, 1), value_states)
 
-    def _swap(self, name: tuple[int, int], states: torch.Tensor) -> torch.Tensor:
+    def _swap(self, name: tuple[int, int], states: torch.Tensor) -> Pooled | torch.Tensor:
         stored = self._store(name, states.transpose(1, 2).flatten(0, 1)[: self._count])
         self._wanted = self._wanted.to(stored.device)
-        found = stored.index_select(0, self._wanted.flatten())
-        return torch.unflatten(found, 0, self._wanted.shape).transpose(1, 2)
+        pooled = Pooled(stored.contiguous(), self._wanted)
+        return pooled.rows(slice(None)) if self.gathers else pooled
 
     def _store(self, name: tuple[int, int], fresh: torch.Tensor) -> torch.Tensor:
         if name not in self._stored:
@@ -95,6 +97,7 @@ class TreeRows:
         wanted, column = _keys_of_rows(paths)
         device = self.network.device
         self.pool.aim(first_slot, own, wanted)
+        self.pool.gathers = not self.network.takes_our_attention
 
         def mask(window: int | None) -> torch.Tensor:
             visible = paths >= 0

@@ -1,6 +1,7 @@
 """Digests of everything that decides a pass's result, so that the store is never stale."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from importlib.metadata import version
@@ -37,6 +38,7 @@ class Fingerprint:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._seen: list[tuple[int, int]] | None = None
+        self._held: list[Tensor] = []  # so that no new weight can take an old one's address
         self._weights = ""
 
     def key(self, *job: Any) -> str | None:
@@ -47,7 +49,7 @@ class Fingerprint:
             return None
         seen = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         if seen != self._seen:
-            self._seen, self._weights = seen, _hashed(network.module)
+            self._seen, self._held, self._weights = seen, weights, _hashed(network.module)
         config = network.module.config.to_dict()
         config.pop("_name_or_path", None)
         adapters = [
@@ -69,6 +71,8 @@ def digest(content: Any) -> str:
             if id(thing) not in sums:
                 sums[id(thing)] = checksum(torch.as_tensor(thing))
             return [list(thing.shape), str(thing.dtype), sums[id(thing)]]
+        if isinstance(thing, re.Pattern):
+            return [thing.pattern, thing.flags]
         return [type(thing).__name__, vars(thing)] if is_dataclass(thing) else str(thing)
 
     return xxh3_128(json.dumps(content, default=plain).encode()).hexdigest()

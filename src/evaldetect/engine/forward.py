@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from evaldetect.engine import kernels
 from evaldetect.engine.network import Network
 from evaldetect.engine.points import Point, Tap
 from evaldetect.engine.sequences import Ints, Nodes
@@ -100,7 +101,8 @@ def forward(
         whole = stop in watch.save or waiting & {Point(stop, "mlp"), Point(stop, "neurons")}
         if network.packable and cells is not None and len(cells) and not whole:
             stack.enter_context(_only_at(network.blocks[stop].get_submodule("mlp"), cells))
-        stack.enter_context(network.fastest_attention(inputs))
+        if network.takes_our_attention:
+            stack.enter_context(network.attending(kernels.NAME))
         for layer in range(start + 1):
             stack.enter_context(_skipped(network.blocks[layer]))
         output = network.module(**inputs, return_dict=True)

@@ -1,8 +1,8 @@
 """What the engine needs to know about an unmodified Hugging Face module."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -142,17 +142,12 @@ class Network:
         finally:
             self.config._attn_implementation = own
 
-    def fastest_attention(self, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """On short bfloat16 rows, a CPU runs eager attention three times as fast as sdpa.
-
-        Eager attention rounds its scores, which has been checked on Llama models only.
-        """
-        width, mask = inputs["input_ids"].shape[1], inputs.get("attention_mask")
-        keys = mask.shape[-1] if isinstance(mask, torch.Tensor) else width
-        setup = (self.config.model_type, self.attention, self.device.type, self.dtype)
-        if setup != ("llama", "sdpa", "cpu", torch.bfloat16) or width < 8 or keys > 256:
-            return nullcontext()
-        return self.attending("eager")
+    @property
+    def takes_our_attention(self) -> bool:
+        """TransformerLens computes attention itself, and nothing else has been tuned."""
+        if hasattr(self.blocks[0], "original_component"):
+            return False
+        return self.packable and self.attention == "sdpa" and self.device.type == "cpu"
 
     @contextmanager
     def evaluating(self, gradients: bool = False) -> Iterator[None]:

@@ -21,6 +21,7 @@ from evaldetect.models.model import Model
 from evaldetect.models.peers import comes_from
 from evaldetect.storage.files import PathLike, check_folder
 
+_INPUTS = ("heads", "neurons")
 _BIAS_OPTIONS = {
     "mlp": "mlp_bias", "neurons": "mlp_bias", "attention": "attention_bias",
     "heads": "attention_bias",
@@ -50,8 +51,11 @@ def bake(model: Model, edit: Edit, out: PathLike) -> Path:
     edit.compile(model.network)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Pick another folder.")
+    # Steps are folded in from the weights outward, so those on a layer's input go last first.
+    steps = [step for step in edit.steps[::-1] if step.direction.part in _INPUTS]
     # What is added at a block's output could as well be added by its MLP, after any edit there.
-    steps = sorted(edit.steps, key=lambda step: step.direction.part == "residual")
+    rest = (step for step in edit.steps if step.direction.part not in _INPUTS)
+    steps += sorted(rest, key=lambda step: step.direction.part == "residual")
     points = [_baked_at(model.network, step) for step in steps]
     network = Network(_copy(model, steps, points))
     with torch.no_grad():
