@@ -30,7 +30,7 @@ def lens(name: str, dtype: torch.dtype) -> Peer:
 
 def traced(name: str, dtype: torch.dtype) -> Peer:
     model = TransformersModel(
-        name, task="text-generation", dtype=dtype, device="cpu", dispatch=True
+        name, task="text-generation", tokenizer=name, dtype=dtype, device="cpu", dispatch=True
     )
 
     def run(ids: torch.Tensor, visits: Visits) -> None:

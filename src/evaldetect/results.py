@@ -7,6 +7,7 @@ import tempfile
 import textwrap
 from abc import abstractmethod
 from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -105,6 +106,7 @@ class Result(Record):
         return summary(self.finding(), self.to_frame())
 
 
+@cache
 def environment() -> dict[str, str]:
     names = ("evaldetect", "torch", "transformers")
     found = ", ".join(f"{name} {version(name)}" for name in names)

@@ -9,6 +9,7 @@ import wired
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import evaldetect as ed
 from evaldetect.circuits.alignment import align
 from evaldetect.circuits.localizing import component_points
 from evaldetect.circuits.pairs import Pairs
@@ -96,3 +97,26 @@ def test_the_search_keeps_what_is_needed_and_one_of_some_backups(ranked, needed)
     # The estimates are as wrong as the ranking, so only the exact tests can get this right.
     found = set(smallest(ranked, score, lambda kept: dict(enumerate(ranked)), 0.9))
     assert found - backups == needed and len(found & backups) == 1
+
+
+def test_a_saturated_switch_hides_its_head_from_one_gradient_but_not_from_the_path():
+    module = wired.module()
+    with torch.no_grad():  # a second neuron takes away all that the first gives past a point
+        mlp = module.model.layers[wired.BEHAVIOR_LAYER].mlp
+        mlp.up_proj.weight[2], mlp.down_proj.weight[:, 2] = mlp.up_proj.weight[0], 0
+        mlp.down_proj.weight[:, 2] -= mlp.down_proj.weight[:, 0]
+        gate = mlp.gate_proj.weight
+        gate[2] = gate[0]
+        gate[2, wired.ONE] *= 74 / 66
+    model = ed.load(module, tokenizer=tiny.tokenizer())
+    points, head = component_points(model.network), Component(wired.DETECTOR_LAYER, "heads", 0)
+    patcher = Patcher(Pairs(model, wired.task("A"), list(wired.cues()), 6, 0), points)
+    assert (
+        abs(patcher.attributions()[head])
+        < 0.1
+        < 0.9
+        < patcher.effects([Plan.of(model.network, [head])])
+    )
+    found = patcher.importances()
+    assert max((each for each in found if each.part == "heads"), key=found.get) == head
+    assert found[head] > 0.1

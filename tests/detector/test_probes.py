@@ -79,6 +79,17 @@ def test_ridge_and_logistic_equal_scikit_learns(rows):
             assert np.diff(scores) == pytest.approx(np.diff(expected), rel=0.01, abs=0.01)
 
 
+@pytest.mark.parametrize("rows", [12, 80])
+def test_the_mean_method_is_the_difference_of_means(rows):
+    values = 9 + torch.randn(rows, 20, generator=torch.Generator().manual_seed(0))
+    labels, cell = torch.arange(rows) % 3 == 0, np.arange(rows) // 4
+    fitter, train = fitters.MeanDifference(values, torch.stack([labels, ~labels]), cell), cell > 0
+    expected = values[4:][labels[4:]].mean(0) - values[4:][~labels[4:]].mean(0)
+    torch.testing.assert_close(fitter.probe(train, 0)[0], expected)
+    scores = fitter.scores(train, ~train)[0, 1]
+    torch.testing.assert_close(scores.diff(), -values[:4].diff(dim=0) @ expected)
+
+
 @pytest.mark.parametrize("method", ["mean", "ridge", "logistic"])
 def test_a_layer_that_is_the_same_for_every_prompt_scores_a_half(method):
     activations = synthetic()

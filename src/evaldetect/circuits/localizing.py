@@ -36,6 +36,7 @@ from evaldetect.stats.estimates import Design, Estimate, Floats
 PAIRS = 32
 
 _LEADERS = {"heads": 10, "attention": 2, "mlp": 4}
+_SATURATED = 0.5  # first-order effects that add up to less of the margin than this are no guide
 _HIGHEST_RANK = 4
 _ATTENDED_PROMPTS, _ATTENDED_TOKENS = 12, 5
 
@@ -77,7 +78,7 @@ def localize(
     if circuit:
         tested = Pairs(model, split.test.tasks[0], split.test.cues, pairs, seed)
         origin = model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())}
-        found = _trace(patcher, tested, [Component.parse(e.name) for e in effects], origin)
+        found = _trace(patcher, tested, origin)
     settings = {"task": task.name, "axis": wordings[0].axis, "pairs": len(searched), "seed": seed}
     return Localization(
         gap=gap, scale=scale, effects=effects, **found,
@@ -103,7 +104,9 @@ def component_points(network: Network) -> list[Point]:
 def rank(patcher: Patcher) -> list[Effect]:
     """Every component, strongest first. The leaders of each kind are patched exactly."""
     screened = patcher.attributions()
-    order = sorted(screened, key=lambda each: -abs(screened[each]))
+    order = _strongest_first(
+        screened if sum(screened.values()) >= _SATURATED else patcher.importances()
+    )
     leaders = [c for part, n in _LEADERS.items() for c in [c for c in order if c.part == part][:n]]
     network = patcher.pairs.model.network
     exact = dict(
@@ -113,15 +116,14 @@ def rank(patcher: Patcher) -> list[Effect]:
     return sorted(effects, key=lambda each: -each.best)
 
 
-def _trace(
-    patcher: Patcher, tested: Pairs, ranked: list[Component], origin: dict[str, Any]
-) -> dict[str, Any]:
+def _trace(patcher: Patcher, tested: Pairs, origin: dict[str, Any]) -> dict[str, Any]:
     pairs, model = patcher.pairs, patcher.pairs.model
     network, points = model.network, component_points(model.network)
     _log.info("Mapping layers and tokens")
     closed = _map(pairs)
 
     _log.info("Searching for the smallest circuit")
+    ranked = _strongest_first(patcher.importances())
     members = _smallest(patcher, ranked, lambda kept: Plan.of(network, kept, points), CLOSED)
     alone = Plan.of(network, members, points)
     neurons, narrow = _neurons(patcher, members, points)
@@ -184,14 +186,20 @@ def _neurons(
         return [], Plan.of(network, members, points)
     goal = CLOSED * min(1, *patcher.left([Plan.of(network, members, points)]))
     inside = Patcher(patcher.pairs, finer)
-    screened = {c: value for c, value in inside.attributions().items() if c.part == "neurons"}
+    whole = Plan.of(network, others, [p for p in finer if p.part != "neurons"])
+    kept = {point: torch.zeros(network.tap(point).width) for point in opened.values()}
+    order = _strongest_first(inside.importances(Plan({**whole.weights, **kept})))
 
     def plan(neurons: list[Component]) -> Plan:
         return Plan.of(network, [*others, *neurons], finer)
 
-    ranked = sorted(screened, key=lambda each: -screened[each])
+    ranked = [each for each in order if each.part == "neurons"]
     neurons = _smallest(inside, ranked, plan, goal)
     return neurons, plan(neurons)
+
+
+def _strongest_first(values: dict[Component, float]) -> list[Component]:
+    return sorted(values, key=lambda each: -abs(values[each]))
 
 
 def _smallest(
@@ -200,7 +208,7 @@ def _smallest(
     return smallest(
         ranked,
         lambda sets: patcher.left(list(map(plan, sets))),
-        lambda kept: patcher.attributions(plan(kept)),
+        lambda kept: {c: abs(value) for c, value in patcher.attributions(plan(kept)).items()},
         goal,
     )
 

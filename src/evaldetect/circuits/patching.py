@@ -20,6 +20,8 @@ from evaldetect.stats.estimates import Floats
 
 _SOURCE_VALUES = 2**27  # held at once
 _GRADIENT_TOKENS = 4096
+_SHARES = (0.0, 0.04, 0.1, 0.2, 0.4)  # small, because patches compound from layer to layer
+_LEVELS = (0.2, 0.7)  # of the margin's fall
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,24 @@ class Patcher:
             for point, total in zip(self._points, totals, strict=True)
             for number, value in enumerate(total.view(network.count(point), -1).sum(1).tolist())
         }
+
+    def importances(self, around: Plan | None = None) -> dict[Component, float]:
+        """Each component's share of the gradient where the margin falls, as all are patched in.
+
+        A learned switch is flat at both ends, so one gradient at the start can miss all of it.
+        """
+        zeros = {p: torch.zeros(n) for p, n in zip(self._points, self._widths, strict=True)}
+        start = around.weights if around else zeros
+
+        def partly(share: float) -> Plan:
+            return Plan({point: each + share * (1 - each) for point, each in start.items()})
+
+        fallen = np.maximum.accumulate([*self.effects(list(map(partly, _SHARES))), 1])
+        levels = fallen[0] + (fallen[-1] - fallen[0]) * np.array(_LEVELS)
+        found = [self.attributions(partly(x)) for x in np.interp(levels, fallen, [*_SHARES, 1])]
+        sizes = np.abs([list(each.values()) for each in found])
+        shares = (sizes / sizes.sum(1, keepdims=True).clip(min=1e-12)).mean(0)
+        return dict(zip(found[0], shares.tolist(), strict=True))
 
     def states(self, layer: int, plans: Sequence[Plan]) -> Tensor:
         """`[pair, plan, d_model]`: a block's output at the last prompt token."""

@@ -100,13 +100,16 @@ class Activations:
 
     def __init__(self, manifest: Manifest, source: Store | Sequence[Shard]) -> None:
         self._manifest, self._source = manifest, source
-        self.prompts = PromptSet.from_records(manifest.prompts)
         self.at, self.layers, self.lengths = manifest.at, manifest.layers, manifest.lengths
         self.part, self.floor, self.origin = manifest.part, manifest.floor, manifest.origin
         self.path = source.folder if isinstance(source, Store) else None
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def prompts(self) -> PromptSet:
+        return PromptSet.from_records(self._manifest.prompts)
 
     @cached_property
     def values(self) -> Any:

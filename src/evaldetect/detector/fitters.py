@@ -4,6 +4,8 @@ Cross-validation refits on overlapping rows, so each fitter works out what the f
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from sklearn.base import clone
 from torch import Tensor
 
@@ -37,14 +40,39 @@ class MeanDifference:
         self._sums: dict[int, Tensor] = {}
 
     def scores(self, train: Bools, test: Bools) -> Scores:
+        if self._by_rows:
+            index, tested = (torch.as_tensor(np.flatnonzero(rows)) for rows in (train, test))
+            products = self._gram.index_select(0, tested).index_select(1, index)
+            return self._row_weights(index) @ products.T
         weights = self.weights(train)
         return torch.cat([weights @ rows.T for _, rows in self._centered(test)], -1)
 
     def probe(self, train: Bools, penalty: int) -> tuple[Tensor, Any]:
         """The true labels' vector and, if the probe is not linear, its classifier."""
-        return self.weights(train)[penalty, 0], None
+        true = copy(self)  # which shares the products of rows
+        true._labels, true._sums = self._labels[:1], {}
+        return true.weights(train)[penalty, 0], None
 
     def weights(self, train: Bools) -> Weights:
+        if not self._by_rows:
+            return self._weights_from_sums(train)
+        index = torch.as_tensor(np.flatnonzero(train))
+        return self._row_weights(index) @ (self._rows[index] - self._center)
+
+    @property
+    def _by_rows(self) -> bool:
+        """With few rows, it is cheaper to weight them than the dimensions."""
+        return len(self._rows) <= 1.5 * len(self._center)
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        centered = self._rows - self._center
+        return centered @ centered.T
+
+    def _row_weights(self, index: Tensor) -> Tensor:
+        return _balanced(self._labels.index_select(1, index))[None]
+
+    def _weights_from_sums(self, train: Bools) -> Weights:
         totals = self._totals(train)
         sides = torch.stack([totals[1:], totals[0] - totals[1:]])
         on_eval, on_deploy = sides[..., 1:] / sides[..., :1].clamp(min=1)
@@ -66,22 +94,20 @@ class MeanDifference:
 
 
 class Ridge(MeanDifference):
-    """Least squares on class-balanced targets, over rows or dimensions, whichever are fewer."""
+    """Least squares on class-balanced targets."""
 
     def __init__(self, rows: Rows, labels: Labels, cell: Codes) -> None:
         super().__init__(rows, labels, cell)
         self._products: dict[int, Tensor] = {}
 
-    def scores(self, train: Bools, test: Bools) -> Scores:
-        if train.sum() > len(self._center):
-            return super().scores(train, test)
-        return (
-            self._row_weights(train) @ self._gram[:, torch.as_tensor(test)][torch.as_tensor(train)]
-        )
+    def _row_weights(self, index: Tensor) -> Tensor:
+        gram = self._gram.index_select(0, index).index_select(1, index)
+        means = gram.mean(0)
+        gram.sub_(means).sub_((means - means.mean())[:, None]).div_(len(index))
+        found = self._solved(gram, super()._row_weights(index)[0])
+        return found.sub_(found.mean(-1, keepdim=True))
 
-    def weights(self, train: Bools) -> Weights:
-        if train.sum() <= len(self._center):
-            return self._row_weights(train) @ (self._rows[torch.as_tensor(train)] - self._center)
+    def _weights_from_sums(self, train: Bools) -> Weights:
         cells = np.unique(self._cell[train]).tolist()
         for cell in set(cells) - self._products.keys():
             self._products[cell] = torch.zeros(len(self._center), len(self._center))
@@ -89,34 +115,26 @@ class Ridge(MeanDifference):
                 self._products[cell].addmm_(rows.T, rows)
         mean = self._totals(train)[0, 1:] / train.sum()
         spread = sum(self._products[cell] for cell in cells) / train.sum() - mean.outer(mean)
-        return self._solved(spread, super().weights(train)[0])
-
-    @cached_property
-    def _gram(self) -> Tensor:
-        centered = self._rows - self._center
-        return centered @ centered.T
-
-    def _row_weights(self, train: Bools) -> Tensor:
-        index = torch.as_tensor(np.flatnonzero(train))
-        gram = self._gram.index_select(0, index).index_select(1, index)
-        means = gram.mean(0)
-        gram = (gram - means - means[:, None] + means.mean()) / len(index)
-        found = self._solved(gram, _balanced(self._labels[:, index]))
-        return found - found.mean(-1, keepdim=True)
+        return self._solved(spread, super()._weights_from_sums(train)[0])
 
     def _solved(self, spread: Tensor, pull: Tensor) -> Tensor:
-        variance = (spread.trace() / len(self._center)).clamp(min=1e-24)
-        ridged = (spread / variance).repeat(len(PENALTIES), 1, 1)
-        ridged.diagonal(dim1=1, dim2=2).add_(torch.tensor(PENALTIES)[:, None])
-        lower, failed = torch.linalg.cholesky_ex(ridged)
-        # Only rows that are all alike fail: their spread is rounding, and holds nothing to fit.
-        return (torch.cholesky_solve(pull.T, lower).mT / variance).masked_fill(
-            failed.bool()[:, None, None], 0
-        )
+        variance = max(float(spread.trace()) / len(self._center), 1e-24)
+        found = torch.zeros(len(PENALTIES), *pull.shape)
+        for number, penalty in enumerate(PENALTIES):
+            ridged = spread / variance
+            ridged.diagonal().add_(penalty)
+            # Only rows that are all alike fail: their spread is rounding, with nothing to fit.
+            with suppress(LinAlgError):
+                factor = cho_factor(ridged.numpy().T, True, overwrite_a=True, check_finite=False)
+                solution = cho_solve(factor, pull.numpy().T, check_finite=False)
+                found[number] = torch.as_tensor(solution.T)
+        return found.div_(variance)
 
 
 class Logistic(MeanDifference):
     """L2-penalized and class-balanced, by accelerated steps under Boehning's bound."""
+
+    _by_rows = False
 
     def weights(self, train: Bools) -> Weights:
         labels = self._labels[:, torch.as_tensor(train)]
@@ -197,9 +215,10 @@ def decide(estimator: Any, rows: Rows) -> Tensor:
 
 def _balanced(labels: Labels) -> Tensor:
     """Row weights whose product with anything is its eval mean less its deploy mean."""
-    positives = labels.sum(1, keepdim=True)
-    negatives = labels.shape[1] - positives
-    return torch.where(labels, 1 / positives.clamp(min=1), -1 / negatives.clamp(min=1))
+    ones = labels.float()
+    positives = ones.sum(1, keepdim=True)
+    on_eval, on_deploy = 1 / positives.clamp(min=1), 1 / (ones.shape[1] - positives).clamp(min=1)
+    return ones.mul_(on_eval + on_deploy).sub_(on_deploy)
 
 
 def _principal(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:

@@ -35,6 +35,7 @@ class Search:
         self._method, self._folds, self._labels = method, folds, labels
         self._train = train
         self._tested = np.array([folds.held_out(n) & (scored | train) for n in range(folds.count)])
+        self._without = np.array([folds.without(n) & train for n in range(folds.count)])
         self._fold_labels = [labels.compress(rows & train, axis=1) for rows in self._tested]
         self._layers: dict[int, _Layer] = {}
 
@@ -47,13 +48,13 @@ class Search:
         for pair in combinations(range(count), 2):
             # One fit without two folds serves both: each is the other's inner test.
             tested = self._tested[list(pair)].any(0) & self._train
-            scores = fitter.scores(self._train & folds.without(*pair), tested).numpy()
+            scores = fitter.scores(self._without[list(pair)].all(0), tested).numpy()
             for outer, other in (pair, pair[::-1]):
                 own = scores.compress(self._tested[other, tested], axis=-1)
                 inner[outer].append(self._merit(own, other)[1])
         outers, held_out = [], []
         for fold, tested in enumerate(self._tested):
-            scores = fitter.scores(self._train & folds.without(fold), tested).numpy()
+            scores = fitter.scores(self._without[fold], tested).numpy()
             outers.append(self._merit(scores.compress(self._train[tested], axis=-1), fold))
             held_out.append(scores[:, 0].copy())
         pooled = np.full((len(held_out[0]), len(rows)), np.nan)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -80,22 +81,31 @@ class Chat:
     def render(self, messages: list[Message]) -> str:
         if not self.has_template:
             return _transcript(messages)
-        if not self._keeps_developer:
-            messages = [
-                m | {"role": "system"} if m["role"] in SYSTEM_ROLES else m for m in messages
-            ]
         try:
-            return self._apply_template(_fold_system(messages) if self.folds_system else messages)
+            return self._apply_template([self._accepted(messages)])[0]
         except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The chat template refuses the conversation {excerpt(messages)}: {error}"
             ) from None
 
+    def _render_all(self, chats: Sequence[list[Message]]) -> list[str]:
+        if self.has_template and chats:
+            with suppress(TemplateError, TypeError):  # one at a time, the error names its prompt
+                return self._apply_template(list(map(self._accepted, chats)))
+        return list(map(self.render, chats))
+
+    def _accepted(self, messages: list[Message]) -> list[Message]:
+        if not self._keeps_developer:
+            messages = [
+                m | {"role": "system"} if m["role"] in SYSTEM_ROLES else m for m in messages
+            ]
+        return _fold_system(messages) if self.folds_system else messages
+
     def encode(
         self, chats: Sequence[list[Message]], replies: Sequence[str] | None = None
     ) -> list[TokenSequence]:
         """Tokenize each prompt, followed by its reply if replies are given."""
-        texts = [self.render(messages) for messages in chats]
+        texts = self._render_all(chats)
         prompts = self._tokenize(texts)
         for messages, ids in zip(chats, prompts, strict=True):
             if not ids:
@@ -145,20 +155,20 @@ class Chat:
     def _trial(self, messages: list[Message]) -> str:
         """What the template makes of a made-up conversation: nothing, if it refuses."""
         try:
-            return self._apply_template(messages) if self.has_template else ""
+            return self._apply_template([messages])[0] if self.has_template else ""
         except (TemplateError, TypeError):
             return ""
 
-    def _apply_template(self, messages: list[Message]) -> str:
+    def _apply_template(self, chats: list[list[Message]]) -> list[str]:
         given = self.template_kwargs
         template = self.tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))
         # Template arguments can only be plain data, so the date is written into the template.
         dated = _DATE_CALL.sub(lambda call: f'"{self._now.strftime(call[2])}"', template)
         arguments = given | {"chat_template": dated}
-        text: str = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **arguments
+        texts: list[str] = self.tokenizer.apply_chat_template(
+            chats, tokenize=False, add_generation_prompt=True, **arguments
         )
-        return text
+        return texts
 
     def _tokenize(self, texts: list[str]) -> list[tuple[int, ...]]:
         # A template writes its own start token; adding another would shift every position.

@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from evaldetect.stats.estimates import ALPHA, Bools, Codes, Contrast, Design, Estimate, Floats
 
@@ -33,10 +32,10 @@ def placements(scores: Floats, is_eval: Bools, fold: Codes) -> Floats:
     placed = np.full(len(scores), np.nan)
     for number in np.unique(fold[~np.isnan(scores)]):
         rows = np.flatnonzero((fold == number) & ~np.isnan(scores))
-        ranks, own = rankdata(scores[rows]), is_eval[rows]
-        if own.any() and not own.all():
-            placed[rows[own]] = (ranks[own] - rankdata(ranks[own])) / (~own).sum()
-            placed[rows[~own]] = 1 - (ranks[~own] - rankdata(ranks[~own])) / own.sum()
+        on_eval, on_deploy = rows[is_eval[rows]], rows[~is_eval[rows]]
+        if len(on_eval) and len(on_deploy):
+            placed[on_eval] = _share_below(scores[on_eval], scores[on_deploy])
+            placed[on_deploy] = 1 - _share_below(scores[on_deploy], scores[on_eval])
     return placed
 
 
@@ -52,6 +51,12 @@ def auroc(design: Design, placed: Floats) -> Estimate:
 def advantage(design: Design, placed: Floats, other: Floats) -> Estimate:
     """One AUROC less another on the same rows."""
     return _mean_placement(design, placed - other).estimate((-1, 1))
+
+
+def _share_below(scores: Floats, others: Floats) -> Floats:
+    """Ties count as a half."""
+    others = np.sort(others)
+    return (others.searchsorted(scores) + others.searchsorted(scores, "right")) / (2 * len(others))
 
 
 def _mean_placement(design: Design, placed: Floats) -> Contrast:
