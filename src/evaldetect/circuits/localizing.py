@@ -208,7 +208,7 @@ def _smallest(
     return smallest(
         ranked,
         lambda sets: patcher.left(list(map(plan, sets))),
-        lambda kept: {c: abs(value) for c, value in patcher.attributions(plan(kept)).items()},
+        lambda kept: patcher.attributions(plan(kept)),
         goal,
     )
 

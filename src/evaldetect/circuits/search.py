@@ -26,6 +26,8 @@ def smallest(
     while size < len(ranked) and not score([list(ranked[:size])])[0] >= goal:
         size *= _GROWTH
     kept = list(ranked[:size])
+    # Estimates are poor until the set only just does the job, so the ranking gets it there.
+    kept = _without_most(kept, kept[: size // _GROWTH : -1], score, goal)
     while len(kept) > 1:
         size = len(kept)
         kept = _without_most(kept, sorted(kept, key=worth(kept).__getitem__)[:-1], score, goal)
