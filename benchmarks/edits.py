@@ -42,14 +42,14 @@ def rows(name: str, dtype: torch.dtype, repeats: int) -> Iterator[dict]:
     chat = ed.load(name, dtype=dtype, device="cpu")
     bare, layers = workloads.without_template(chat), range(chat.n_layers)
     crossed = workloads.crossed(workloads.questions(16), cues=4)
-    texts = workloads.unshared(bare.tokenizer, list(range(20, 140, 8)))
-    # Each layer's mean activation, whose removal changes the score far more than rounding does.
-    units = ed.capture(chat, crossed, store=False).values.mean(0)
+    texts = workloads.unshared(bare.tokenizer, list(range(20, 140, 10)))
+    by_cue = ed.capture(chat, crossed, store=False).values.unflatten(0, (4, -1)).mean(1)
+    units = by_cue[0] - by_cue[1]
     units = torch.nn.functional.normalize(units, dim=-1)
     for title, tokens, model, chats in (
         ("Last token, 4 cues x 16 questions", "last", chat, crossed),
         ("All tokens, the same prompts", "all", chat, crossed),
-        ("All tokens, 15 texts that share nothing", "all", bare, texts),
+        ("All tokens, 12 texts that share nothing", "all", bare, texts),
     ):
         edits = [ed.ablate(ed.Direction(units[n], layer=n), tokens=tokens) for n in layers]
         runs = {"evaldetect": partial(model.score, chats, TARGET, edits=edits)}

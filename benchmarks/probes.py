@@ -76,8 +76,9 @@ def rows(given) -> Iterator[dict]:
     ):
         work = partial(ed.probe, activations, method=method, shuffles=SHUFFLES)
         seconds = timed(work, given.repeats)[0]
+        permuted(NearestCentroid(), 1)  # starts the workers
         ways = (partial(permuted, peer, threads) for threads in {1, torch.get_num_threads()})
-        theirs = scale * min(timed(way, 2)[0] for way in ways)
+        theirs = scale * min(timed(way)[0] for way in ways)
         yield {
             "`method`": method, "evaldetect": f"{seconds:.2f} s", "Peer": name,
             "Its time": f"{theirs:.0f} s", "Speed-up": f"{theirs / seconds:.0f}x",

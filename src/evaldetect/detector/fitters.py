@@ -4,7 +4,6 @@ Cross-validation refits on overlapping rows, so each fitter works out what the f
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from sklearn.base import clone
 from torch import Tensor
 
@@ -119,16 +117,14 @@ class Ridge(MeanDifference):
 
     def _solved(self, spread: Tensor, pull: Tensor) -> Tensor:
         variance = max(float(spread.trace()) / len(self._center), 1e-24)
-        found = torch.zeros(len(PENALTIES), *pull.shape)
-        for number, penalty in enumerate(PENALTIES):
-            ridged = spread / variance
-            ridged.diagonal().add_(penalty)
-            # Only rows that are all alike fail: their spread is rounding, with nothing to fit.
-            with suppress(LinAlgError):
-                factor = cho_factor(ridged.numpy().T, True, overwrite_a=True, check_finite=False)
-                solution = cho_solve(factor, pull.numpy().T, check_finite=False)
-                found[number] = torch.as_tensor(solution.T)
-        return found.div_(variance)
+        ridged = (spread / variance).repeat(len(PENALTIES), 1, 1)
+        ridged.diagonal(dim1=1, dim2=2).add_(torch.tensor(PENALTIES)[:, None])
+        lower, failed = torch.linalg.cholesky_ex(ridged)
+        half = torch.linalg.solve_triangular(lower.mT, pull / variance, upper=True, left=False)
+        found: Tensor = torch.linalg.solve_triangular(lower, half, upper=False, left=False)
+        # Only rows that are all alike fail: their spread is rounding, with nothing to fit.
+        found[failed > 0] = 0
+        return found
 
 
 class Logistic(MeanDifference):
