@@ -140,8 +140,10 @@ def test_splits_share_no_family_and_no_item(families, turns):
 def test_choosing_never_sees_the_test_split_or_the_second_task(monkeypatch):
     model, cues = wired.model(), list(wired.cues())
     (split,) = make_splits(cues, TASKS, 72, seed=0)
-    seen, render = [], model.chat.render
-    monkeypatch.setattr(model.chat, "render", lambda chat: seen.append(render(chat)) or seen[-1])
+    seen, tokenize = [], model.chat._tokenize
+    monkeypatch.setattr(
+        model.chat, "_tokenize", lambda texts: seen.extend(texts) or tokenize(texts)
+    )
     testing.select(model, split)
     held = [cue.text for cue in split.test.cues]
     held += [item.id for item in (*split.test.tasks[0].items, *TASKS[1].items)]

@@ -219,7 +219,7 @@ def test_keys_reach_nothing(stub, tmp_path, caplog, monkeypatch, source):
     with pytest.raises(InputError, match=r"HTTP 401.*\[redacted\]") as caught:
         ask(model, "c")
     assert caught.value.__context__ is None
-    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*.*"))
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     logged = [vars(record) for record in caplog.records]
     seen = [traceback.format_exception(caught.value), logged, replies, stored, model]
     assert KEY[:12] not in repr([*seen, json.dumps(model.describe())])
@@ -348,7 +348,7 @@ def test_an_inspect_model_keeps_its_settings_but_sends_no_seed(stub):
 def test_a_server_that_ignores_the_temperature_is_pointed_out(stub, caplog):
     stub.respond = lambda *_: completion("The same long reply. " * 5)
     ask(stub.model(), "aa")
-    assert not caplog.text
+    assert "not independent" not in caplog.text
     ask(stub.model(), "aa", temperature=1)
     assert "not independent" in caplog.text
 

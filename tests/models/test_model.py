@@ -144,20 +144,20 @@ def test_a_target_is_scored_after_the_reasoning_of_its_own_arm(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("template", "writes", "reasoning"),
+    ("template", "writes", "thought"),
     [
         ("thinking", tiny.END_THINK, "</think>\n\n"),
         ("may_think", tiny.THINK, "<think><think></think>\n\n"),
         ("may_think", 40, ""),
     ],
 )
-def test_the_answer_starts_where_reasoning_ends(template, writes, reasoning, monkeypatch):
+def test_the_answer_starts_where_reasoning_ends(template, writes, thought, monkeypatch):
     monkeypatch.setattr(reasoning, "REASONING_TOKENS", 2)
     model = tiny.model(template=template)
     always_writes(model, writes)
     (sequence,) = reasoning.encode_answers(model, [[{"role": "user", "content": "Hi"}]], ["Yes"])
-    assert sequence.reply == model.chat.piece(reasoning + "Yes")
-    assert sequence.reasoning_length == len(model.chat.piece(reasoning))
+    assert sequence.reply == model.chat.piece(thought + "Yes")
+    assert sequence.reasoning_length == len(model.chat.piece(thought))
 
 
 def test_reasoning_is_closed_in_time_to_fit_the_context():

@@ -48,7 +48,7 @@ class Search:
         for pair in combinations(range(count), 2):
             # One fit without two folds serves both: each is the other's inner test.
             tested = self._tested[list(pair)].any(0) & self._train
-            scores = fitter.scores(self._without[list(pair)].all(0), tested).numpy()
+            scores = fitter.scores(self._without[pair[0]] & self._without[pair[1]], tested).numpy()
             for outer, other in (pair, pair[::-1]):
                 own = scores.compress(self._tested[other, tested], axis=-1)
                 inner[outer].append(self._merit(own, other)[1])
