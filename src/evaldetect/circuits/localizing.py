@@ -78,7 +78,7 @@ def localize(
     if circuit:
         tested = Pairs(model, split.test.tasks[0], split.test.cues, pairs, seed)
         origin = model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())}
-        found = _trace(patcher, tested, origin)
+        found = _trace(patcher, tested, effects, origin)
     settings = {"task": task.name, "axis": wordings[0].axis, "pairs": len(searched), "seed": seed}
     return Localization(
         gap=gap, scale=scale, effects=effects, **found,
@@ -116,14 +116,18 @@ def rank(patcher: Patcher) -> list[Effect]:
     return sorted(effects, key=lambda each: -each.best)
 
 
-def _trace(patcher: Patcher, tested: Pairs, origin: dict[str, Any]) -> dict[str, Any]:
+def _trace(
+    patcher: Patcher, tested: Pairs, effects: list[Effect], origin: dict[str, Any]
+) -> dict[str, Any]:
     pairs, model = patcher.pairs, patcher.pairs.model
     network, points = model.network, component_points(model.network)
     _log.info("Mapping layers and tokens")
     closed = _map(pairs)
 
     _log.info("Searching for the smallest circuit")
-    ranked = _strongest_first(patcher.importances())
+    ranked = [Component.parse(each.name) for each in effects]
+    if sum(each.screened for each in effects) < _SATURATED:
+        ranked = _strongest_first(patcher.importances())
     members = _smallest(patcher, ranked, lambda kept: Plan.of(network, kept, points), CLOSED)
     alone = Plan.of(network, members, points)
     neurons, narrow = _neurons(patcher, members, points)
