@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -125,10 +126,13 @@ def _trace(
     closed = _map(pairs)
 
     _log.info("Searching for the smallest circuit")
-    ranked = [Component.parse(each.name) for each in effects]
-    if sum(each.screened for each in effects) < _SATURATED:
-        ranked = _strongest_first(patcher.importances())
-    members = _smallest(patcher, ranked, lambda kept: Plan.of(network, kept, points), CLOSED)
+    members = ranked = [Component.parse(each.name) for each in effects]
+    keeping = partial(Plan.of, network, outside=points)
+    if sum(each.screened for each in effects) >= _SATURATED:
+        members = _smallest(patcher, ranked, keeping, CLOSED)
+    if len(members) > len(ranked) / 4:  # the screen missed something that saturates
+        other = _smallest(patcher, _strongest_first(patcher.importances()), keeping, CLOSED)
+        members = min(members, other, key=len)
     alone = Plan.of(network, members, points)
     neurons, narrow = _neurons(patcher, members, points)
 
