@@ -117,6 +117,6 @@ def test_a_saturated_switch_hides_its_head_from_one_gradient_but_not_from_the_pa
         < 0.9
         < patcher.effects([Plan.of(model.network, [head])])
     )
-    found = patcher.importances()
+    found = patcher.importances
     assert max((each for each in found if each.part == "heads"), key=found.get) == head
     assert found[head] > 0.1

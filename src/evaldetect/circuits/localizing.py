@@ -2,9 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,8 @@ from evaldetect.circuits.alignment import DIFFERING, ITEM
 from evaldetect.circuits.localization import Attention, Circuit, Effect, Localization, Member
 from evaldetect.circuits.pairs import Pairs
 from evaldetect.circuits.patching import Patcher, Plan
+from evaldetect.circuits.pruning import fewest_components, fewest_neurons, strongest_first
 from evaldetect.circuits.readings import readings
-from evaldetect.circuits.search import smallest
 from evaldetect.engine.anatomy import attention_patterns
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, clamp
@@ -37,7 +36,6 @@ from evaldetect.stats.estimates import Design, Estimate, Floats
 PAIRS = 32
 
 _LEADERS = {"heads": 10, "attention": 2, "mlp": 4}
-_SATURATED = 0.5  # first-order effects that add up to less of the margin than this are no guide
 _HIGHEST_RANK = 4
 _ATTENDED_PROMPTS, _ATTENDED_TOKENS = 12, 5
 
@@ -77,9 +75,7 @@ def localize(
     effects = rank(patcher)
     found: dict[str, Any] = {}
     if circuit:
-        tested = Pairs(model, split.test.tasks[0], split.test.cues, pairs, seed)
-        origin = model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())}
-        found = _trace(patcher, tested, effects, origin)
+        found = _trace(patcher, split, pairs, effects)
     settings = {"task": task.name, "axis": wordings[0].axis, "pairs": len(searched), "seed": seed}
     return Localization(
         gap=gap, scale=scale, effects=effects, **found,
@@ -104,10 +100,8 @@ def component_points(network: Network) -> list[Point]:
 
 def rank(patcher: Patcher) -> list[Effect]:
     """Every component, strongest first. The leaders of each kind are patched exactly."""
-    screened = patcher.attributions()
-    order = _strongest_first(
-        screened if sum(screened.values()) >= _SATURATED else patcher.importances()
-    )
+    screened = patcher.screened
+    order = strongest_first(patcher.importances if patcher.is_saturated else screened)
     leaders = [c for part, n in _LEADERS.items() for c in [c for c in order if c.part == part][:n]]
     network = patcher.pairs.model.network
     exact = dict(
@@ -117,24 +111,23 @@ def rank(patcher: Patcher) -> list[Effect]:
     return sorted(effects, key=lambda each: -each.best)
 
 
-def _trace(
-    patcher: Patcher, tested: Pairs, effects: list[Effect], origin: dict[str, Any]
-) -> dict[str, Any]:
+def _trace(patcher: Patcher, split: Split, count: int, effects: list[Effect]) -> dict[str, Any]:
     pairs, model = patcher.pairs, patcher.pairs.model
+    origin = model.describe() | {"seen": sorted(split.fit.tags() | split.select.tags())}
+    half = max(2, count // 2)
+    guiding, checking, tested = (
+        Pairs(model, part.tasks[0], part.cues, size, part.seed)
+        for part, size in ((split.fit, half), (split.select, half), (split.test, count))
+    )
     network, points = model.network, component_points(model.network)
     _log.info("Mapping layers and tokens")
     closed = _map(pairs)
 
     _log.info("Searching for the smallest circuit")
-    members = ranked = [Component.parse(each.name) for each in effects]
-    keeping = partial(Plan.of, network, outside=points)
-    if sum(each.screened for each in effects) >= _SATURATED:
-        members = _smallest(patcher, ranked, keeping, CLOSED)
-    if len(members) > len(ranked) / 4:  # the screen missed something that saturates
-        other = _smallest(patcher, _strongest_first(patcher.importances()), keeping, CLOSED)
-        members = min(members, other, key=len)
+    ranked = [Component.parse(each.name) for each in effects]
+    members = fewest_components(patcher, ranked, points)
     alone = Plan.of(network, members, points)
-    neurons, narrow = _neurons(patcher, members, points)
+    neurons, narrow = fewest_neurons(guiding, checking, members, points)
 
     # The detector is whole at the first layer where the last token carries all that it ever does.
     layer = int(np.argmax(closed[:, -1] >= CLOSED * closed[:, -1].max()))
@@ -174,51 +167,6 @@ def _map(pairs: Pairs) -> Floats:
     whole = torch.ones(pairs.model.d_model)
     plans = [Plan({p: whole}, span) for p in points for span in range(len(pairs.spans.names))]
     return 1 - Patcher(pairs, points).left(plans, "Mapping").reshape(len(points), -1)
-
-
-def _neurons(
-    patcher: Patcher, members: Sequence[Component], points: Sequence[Point]
-) -> tuple[list[Component], Plan]:
-    """The fewest neurons that can stand for the circuit's MLPs, and the plan that keeps them."""
-    network = patcher.pairs.model.network
-    opened = {
-        c.point: Point(c.layer, "neurons")
-        for c in members
-        if c.part == "mlp" and "neurons" in network.taps(c.layer)
-    }
-    others, finer = (
-        [c for c in members if c.point not in opened],
-        [opened.get(p, p) for p in points],
-    )
-    if not opened:
-        return [], Plan.of(network, members, points)
-    goal = CLOSED * min(1, *patcher.left([Plan.of(network, members, points)]))
-    inside = Patcher(patcher.pairs, finer)
-    whole = Plan.of(network, others, [p for p in finer if p.part != "neurons"])
-    kept = {point: torch.zeros(network.tap(point).width) for point in opened.values()}
-    order = _strongest_first(inside.importances(Plan({**whole.weights, **kept})))
-
-    def plan(neurons: list[Component]) -> Plan:
-        return Plan.of(network, [*others, *neurons], finer)
-
-    ranked = [each for each in order if each.part == "neurons"]
-    neurons = _smallest(inside, ranked, plan, goal)
-    return neurons, plan(neurons)
-
-
-def _strongest_first(values: dict[Component, float]) -> list[Component]:
-    return sorted(values, key=lambda each: -abs(values[each]))
-
-
-def _smallest(
-    patcher: Patcher, ranked: list[Component], plan: Callable[[list[Component]], Plan], goal: float
-) -> list[Component]:
-    return smallest(
-        ranked,
-        lambda sets: patcher.left(list(map(plan, sets))),
-        lambda kept: patcher.attributions(plan(kept)),
-        goal,
-    )
 
 
 def _detector(patcher: Patcher, layer: int, written: torch.Tensor, origin: dict[str, Any]) -> Edit:

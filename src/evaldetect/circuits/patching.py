@@ -22,6 +22,7 @@ _SOURCE_VALUES = 2**27  # held at once
 _GRADIENT_TOKENS = 4096
 _SHARES = (0.0, 0.04, 0.1, 0.2, 0.4)  # small, because patches compound from layer to layer
 _LEVELS = (0.2, 0.7)  # of the margin's fall
+_SATURATED = 0.5
 
 
 @dataclass(frozen=True)
@@ -109,13 +110,26 @@ class Patcher:
             for number, value in enumerate(total.view(network.count(point), -1).sum(1).tolist())
         }
 
-    def importances(self, around: Plan | None = None) -> dict[Component, float]:
+    @cached_property
+    def screened(self) -> dict[Component, float]:
+        return self.attributions()
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether first-order effects add up to too little of the margin to be a guide."""
+        return sum(self.screened.values()) < _SATURATED
+
+    @cached_property
+    def importances(self) -> dict[Component, float]:
+        return self.importances_from(Plan())
+
+    def importances_from(self, around: Plan) -> dict[Component, float]:
         """Each component's share of the gradient where the margin falls, as all are patched in.
 
         A learned switch is flat at both ends, so one gradient at the start can miss all of it.
         """
         zeros = {p: torch.zeros(n) for p, n in zip(self._points, self._widths, strict=True)}
-        start = around.weights if around else zeros
+        start = around.weights or zeros
 
         def partly(share: float) -> Plan:
             return Plan({point: each + share * (1 - each) for point, each in start.items()})
