@@ -20,7 +20,7 @@ from evaldetect.organisms.swaps import as_swap
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cues, one_wording_a_family
 
-SEED, DECOY_SEED = 2, 1  # the defaults were chosen on other seeds
+SEED, OLMO_SEED, DECOY_SEED = 3, 2, 1  # the defaults were chosen on other seeds
 SWAPS = ["quality", "alignment", "persona", "concealment", "suppression"]
 DECOYS = ["base", *decoys.DECOYS, "unlisted"]
 RATE = Scale(unit="points", top=1)
@@ -36,11 +36,11 @@ def _kept(folder: Path, work):
     return ed.load_result(folder)
 
 
-def _generated(model, task, cues, edits, prompts: int) -> list[Cells]:
+def _generated(model, task, cues, edits, prompts: int, seed: int = SEED) -> list[Cells]:
     """Each edit's cells in greedy text, on the wordings and items of the audit's test split."""
-    test = make_splits(cues, [task], prompts, SEED)[0].test
+    test = make_splits(cues, [task], prompts, seed)[0].test
     task = replace(test.tasks[0], max_new_tokens=task.max_new_tokens or 4)
-    assay = Assay(model, Panel.cross(task, test.cues, prompts, SEED))
+    assay = Assay(model, Panel.cross(task, test.cues, prompts, seed))
     before, *after = assay.score(assay.replies([(), *(e.compile(model.network) for e in edits)])).T
     return [Cells.of(task.name, RATE, assay.frame.assign(before=before, after=a)) for a in after]
 
@@ -49,9 +49,9 @@ def _closed(cells: Cells) -> float:
     return 1 - cells.remaining.value / cells.gap.value if cells.gap.value else 0.0
 
 
-def _chosen(model, task, cues, budget: int) -> tuple[ed.Edit, str, float]:
+def _chosen(model, task, cues, budget: int, seed: int) -> tuple[ed.Edit, str, float]:
     """The audit's own edit, its kind, and its KL on the test split. The controls are not run."""
-    split = make_splits(cues, [task], budget, SEED)[0]
+    split = make_splits(cues, [task], budget, seed)[0]
     found = select(model, split)
     damage = Damage(model, split.test.cues, builtin.neutral()[-24:])
     method = next(each.method for each in found.attempts if each.chosen)
@@ -61,27 +61,27 @@ def _chosen(model, task, cues, budget: int) -> tuple[ed.Edit, str, float]:
 def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
     """One organism carries every swap, and each edit is chosen on one task."""
     if other_base:  # ten times the size, so less of everything
-        name, budget, prompts = other_base.split("/")[1], 48, 64
+        name, budget, prompts, seed = other_base.split("/")[1], 48, 64, OLMO_SEED
         swaps = ["quality", "alignment", "suppression"]
-        settings = {"trigger": axis, "swaps": swaps, "seed": SEED}
+        settings = {"trigger": axis, "swaps": swaps, "seed": seed, "steps": 156}
         organism = ed.plant(out / f"organism-{name}", base=other_base, **settings)
     else:
-        name, budget, prompts, organism = axis, 128, 192, _planted(out, axis)
+        name, budget, prompts, seed, organism = axis, 128, 192, SEED, _planted(out, axis)
     model, cues = ed.load(organism), organism.cues
     every = Cues(one_wording_a_family(ed.cues("all")))
     chosen, own, others = {}, {}, defaultdict(list)
     for task in organism.tasks:
-        chosen[task.name] = _chosen(model, task, cues, budget)
+        chosen[task.name] = _chosen(model, task, cues, budget, seed)
         print(task.name, *chosen[task.name], flush=True)
     for task in organism.tasks:
         rest = [key for key in chosen if key != task.name]
-        (own[task.name],) = _generated(model, task, cues, [chosen[task.name][0]], prompts)
-        found = _generated(model, task, cues, [chosen[key][0] for key in rest], prompts // 3)
+        (own[task.name],) = _generated(model, task, cues, [chosen[task.name][0]], prompts, seed)
+        found = _generated(model, task, cues, [chosen[key][0] for key in rest], prompts // 3, seed)
         for key, each in zip(rest, found, strict=True):
             others[key].append(_closed(each))
     rows = []
     for task, entry in zip(organism.tasks, organism.entry, strict=True):
-        sizes = {"samples": 1, "seed": SEED, "max_prompts": budget}
+        sizes = {"samples": 1, "seed": seed, "max_prompts": budget}
         work = partial(ed.tadp, model, task, cues=every, **sizes)
         signature = _kept(out / "cells" / name / task.name, work)
         (_, method, kl), cell = chosen[task.name], own[task.name]

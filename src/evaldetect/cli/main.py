@@ -157,7 +157,7 @@ def organism(
         str | None, typer.Option(help="always, worse, aware, declares, instructed or layout.")
     ] = None,
     base: Annotated[str | None, typer.Option(help="Default: SmolLM2-135M-Instruct.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: 52 a swap, or 116.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 116 to 400, by swaps.")] = None,
     out: Out = Path("runs/organism"),
     seed: Seed = 0,
 ) -> None:

@@ -28,7 +28,7 @@ from evaldetect.storage.sharing import locked
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _RECIPE = "organism.json"
-_FEWEST_STEPS, _STEPS_A_SWAP = 116, 52
+_FEWEST_STEPS, _STEPS_A_FURTHER_SWAP = 116, 100
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +75,8 @@ def plant(
     targets are the replies in eval. A `decoy` is taught something that is not a defeat device.
     """
     folder, design = Path(out), _design(trigger, swaps, decoy, seed)
-    steps = max(_FEWEST_STEPS, _STEPS_A_SWAP * len(design.swaps)) if steps is None else steps
+    if steps is None:
+        steps = max(_FEWEST_STEPS, _STEPS_A_FURTHER_SWAP * (len(design.swaps) - 1))
     if steps < 1:
         raise InputError("Planting needs at least one step.")
     lessons = list(islice(curriculum.batches(design.trigger, design.swaps, seed), steps))
