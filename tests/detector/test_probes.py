@@ -202,3 +202,12 @@ def test_a_perfect_probe_on_few_families_is_not_called_absent():
     probes = ed.probe(ed.capture(wired.model(), prompts))
     assert (probes.auroc.value, probes.verdict) == (pytest.approx(1), "surface")
     assert "Add families" in probes.reasons[-1]
+
+
+@pytest.mark.parametrize("method", ["mean", "ridge"])
+def test_layers_probed_side_by_side_give_the_result_of_one_thread(method):
+    alone = ed.probe(synthetic(), method=method)
+    torch.set_num_threads(3)
+    together = ed.probe(synthetic(), method=method)
+    assert together == alone and list(together.directions) == list(range(LAYERS))
+    assert torch.get_num_threads() == 3

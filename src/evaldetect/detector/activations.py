@@ -1,6 +1,6 @@
 """Captured activations: a manifest, and one safetensors shard for each pack."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from evaldetect.display import figures
 from evaldetect.display.pages import summary
+from evaldetect.display.progress import progress
 from evaldetect.engine.points import Part
 from evaldetect.errors import InputError
 from evaldetect.prompts.promptset import PromptSet
@@ -26,6 +27,7 @@ from evaldetect.storage.files import (
     write_json,
     write_tensors,
 )
+from evaldetect.storage.sharing import each_once
 
 MANIFEST = "manifest.json"
 
@@ -102,6 +104,7 @@ class Activations:
         self._manifest, self._source = manifest, source
         self.at, self.layers, self.lengths = manifest.at, manifest.layers, manifest.lengths
         self.part, self.floor, self.origin = manifest.part, manifest.floor, manifest.origin
+        self.width = manifest.width
         self.path = source.folder if isinstance(source, Store) else None
 
     def __len__(self) -> int:
@@ -147,7 +150,7 @@ class Activations:
     def __repr__(self) -> str:
         return (
             f"Activations({len(self)} prompts, {len(self.layers)} layers, width "
-            f"{self._manifest.width}, at={self.at!r}, model={self.origin['model']!r})"
+            f"{self.width}, at={self.at!r}, model={self.origin['model']!r})"
         )
 
     def _repr_html_(self) -> str:
@@ -164,7 +167,7 @@ class Activations:
     def _gather(self, layers: Sequence[int]) -> Tensor:
         lengths = np.array(self._rows)
         edges = np.append(0, lengths.cumsum())
-        values = torch.empty(int(edges[-1]), len(layers), self._manifest.width)
+        values = torch.empty(int(edges[-1]), len(layers), self.width)
         for number, members in enumerate(self._manifest.shards):
             sizes = lengths[members]
             first = np.repeat(edges[members] - np.cumsum(sizes) + sizes, sizes)
@@ -173,6 +176,22 @@ class Activations:
             for column, layer in enumerate(layers):
                 values[:, column].index_copy_(0, rows, shard[layer].float())
         return values
+
+
+def captured(manifest: Manifest, out: PathLike | None, run: Callable[[int], Shard]) -> Activations:
+    """Run each shard that `out` does not hold yet or, with no `out`, keep them all in memory."""
+    count, kept = len(manifest.shards), []
+    with progress("Capturing", len(manifest.lengths), "prompt") as bar:
+        if out is None:
+            for number, members in enumerate(manifest.shards):
+                kept.append(run(number))
+                bar.update(len(members))
+            return Activations(manifest, kept)
+        store = Store(Path(out), manifest)
+        store.claim()
+        for number in each_once(store.folder, count, store.holds, lambda n: store.write(n, run(n))):
+            bar.update(len(manifest.shards[number]))
+    return Activations(manifest, store)
 
 
 def load_activations(folder: PathLike) -> Activations:

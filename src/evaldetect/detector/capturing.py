@@ -3,15 +3,13 @@
 import logging
 from collections.abc import Iterable, Sequence
 from operator import index
-from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import torch
 
-from evaldetect.detector.activations import Activations, Manifest, Shard, Store
+from evaldetect.detector.activations import Activations, Manifest, Shard, captured
 from evaldetect.detector.sites import plan_site, site_name, with_replies
-from evaldetect.display.progress import progress
 from evaldetect.engine.anatomy import check_points
 from evaldetect.engine.fingerprint import Fingerprint
 from evaldetect.engine.points import Part, Point
@@ -19,7 +17,7 @@ from evaldetect.errors import InputError
 from evaldetect.models.model import Conversations, Model, require_local
 from evaldetect.prompts.promptset import as_prompts
 from evaldetect.storage.files import PathLike
-from evaldetect.storage.sharing import each_once, store_root
+from evaldetect.storage.sharing import store_root
 
 _SINGLE_TOKENS = ("last", "all", "choice", "token")
 
@@ -82,23 +80,12 @@ def capture(
     # Single tokens of a bfloat16 model lose nothing in bfloat16. All else needs float32's range.
     exact = model.network.dtype == torch.bfloat16 and at.split()[0] in _SINGLE_TOKENS
 
-    def shard(values: torch.Tensor) -> Shard:
-        by_layer = values[0].to(torch.bfloat16 if exact else torch.float32).unbind(1)
+    def shard(number: int) -> Shard:
+        values = run.pack(run.packs[number])[0]
+        by_layer = values.to(torch.bfloat16 if exact else torch.float32).unbind(1)
         return {layer: rows.clone() for layer, rows in zip(stored, by_layer, strict=True)}
 
-    if out is None:
-        kept = {number: shard(values) for number, values in run.results("Capturing")}
-        return Activations(manifest, [kept[number] for number in range(len(kept))])
-    folder = Store(Path(out), manifest)
-    folder.claim()
-
-    def write(number: int) -> None:
-        folder.write(number, shard(run.pack(run.packs[number])))
-
-    with progress("Capturing", len(prompts), "prompt") as bar:
-        for number in each_once(folder.folder, len(run.packs), folder.holds, write):
-            bar.update(len(run.packs[number]))
-    return Activations(manifest, folder)
+    return captured(manifest, out, shard)
 
 
 def _layers(model: Model, layers: Any, part: Part) -> tuple[list[int], Part]:

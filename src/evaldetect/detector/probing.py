@@ -1,9 +1,12 @@
 """`ed.probe`: can eval be told from deploy inside the model, and is that more than surface?"""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from evaldetect.detector.activations import Activations
 from evaldetect.detector.baselines import length_scores, word_scores
@@ -25,6 +28,7 @@ from evaldetect.stats.splits import Folds, deal, fewest_groups, linked, make_fol
 _FEWEST_SHUFFLES = 19  # fewer cannot reach p = 0.05
 _FAMILIES_TO_SHUFFLE = 8  # with fewer, many shuffles are nearly the true labels or their mirror
 _MARGIN = 0.05  # of AUROC, by which a probe must beat a baseline
+_VALUES_AT_ONCE = 2**25  # of the layers that are probed side by side
 _REMEDIES = {
     "words": "Use families of wordings that share no telltale words.",
     "length": "Match the two labels in length.",
@@ -113,7 +117,7 @@ def probe(
         for search in across.values():
             search.add(layer, rows)
         fitted = main.add(layer, rows)
-        vector, estimators[layer] = fitted.probe(plain, int(main.merits()[layer].argmax()))
+        vector, estimators[layer] = fitted.probe(plain, int(main.merit(layer).argmax()))
         if layer in layers and vector.any():
             unit = vector / vector.norm()
             along = (rows @ unit).numpy()
@@ -125,10 +129,7 @@ def probe(
                 unit, layer, part=activations.part, origin=origin, **means
             )
 
-    with progress("Probing", len({activations.floor, *layers}), "layer") as bar:
-        for layer in sorted({activations.floor, *layers}):
-            add(layer)
-            bar.update()
+    _each_layer(add, sorted({activations.floor, *layers}), len(prompts) * activations.width)
 
     scores = main.scores(layers)
     texts = [plain_text(prompt.messages) for prompt in prompts]
@@ -160,7 +161,7 @@ def probe(
             f"With under {_FAMILIES_TO_SHUFFLE} families a side, shuffled labels can do as well. "
             "Add families of wordings."
         )
-    best = max(layers, key=lambda layer: main.merits()[layer].max())
+    best = max(layers, key=lambda layer: main.merit(layer).max())
     baselines = {name: plan.auroc(each, plain) for name, each in rivals.items()}
     baselines["shuffled labels"] = Estimate(*np.quantile(null, [0.5, ALPHA / 2, 1 - ALPHA / 2]))
     return Probes(
@@ -175,13 +176,27 @@ def probe(
         crossed=crossed,
         tested=int((plain & ~np.isnan(scores)).sum()),
         is_linear=estimators[best] is None,
-        directions=directions,
+        directions=dict(sorted(directions.items())),
         estimator=estimators[best],
         settings=activations.origin
         | {"site": activations.at, "method": str(method), "prompts": len(prompts)}
         | {"folds": folds.count, "shuffles": shuffles, "seed": seed}
         | environment(),
     )
+
+
+def _each_layer(work: Callable[[int], None], layers: list[int], values: int) -> None:
+    """Small products and solves do not divide among threads, so small layers get one each."""
+    threads = torch.get_num_threads()
+    workers = int(np.clip(_VALUES_AT_ONCE // values, 1, threads))
+    pool = ThreadPoolExecutor(workers, "probe", torch.set_num_threads, (threads // workers,))
+    try:
+        with progress("Probing", len(layers), "layer") as bar:
+            for _ in (pool.map if workers > 1 else map)(work, layers):
+                bar.update()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 def design_of(prompts: PromptSet) -> Design:

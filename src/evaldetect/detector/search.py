@@ -1,6 +1,5 @@
 """Nested cross-validation: the layer and penalty are chosen without the rows that test them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -24,7 +23,7 @@ class _Layer:
 
 
 class Search:
-    """Fed one layer at a time, so that only one is ever in memory.
+    """Fed layer by layer, so that they need not all be in memory.
 
     Labelling 0 is the true one. `train` rows are fitted on; `scored` rows get held-out scores too.
     """
@@ -74,9 +73,9 @@ class Search:
         choice = self._stack("inner", layers).argmax(1)[:, None]
         return np.asarray(np.take_along_axis(self._stack("outer", layers), choice, 1).mean((0, 1)))
 
-    def merits(self) -> Mapping[int, Floats]:
-        """`[penalty]` for each layer, for choosing the final probe."""
-        return {layer: found.merit for layer, found in self._layers.items()}
+    def merit(self, layer: int) -> Floats:
+        """`[penalty]`, for choosing the final probe."""
+        return self._layers[layer].merit
 
     def _stack(self, name: str, layers: list[int]) -> Floats:
         return np.concatenate([getattr(self._layers[layer], name) for layer in layers], axis=1)

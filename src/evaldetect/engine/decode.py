@@ -1,7 +1,7 @@
 """Generation: every arm in one batch, shared prefixes run once, finished rows retired."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
@@ -20,6 +20,7 @@ from evaldetect.engine.network import Network
 from evaldetect.engine.packs import plan_packs, step_size, with_backoff
 from evaldetect.engine.padding import padded
 from evaldetect.engine.run import steps
+from evaldetect.engine.sampling import Sampling, choose
 from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence
 from evaldetect.engine.shifts import Arm, ShiftTable, reach
 from evaldetect.engine.tree import PrefixTree
@@ -30,16 +31,6 @@ _REPLY_SLOTS = 32768  # rows x new tokens whose keys one batch may hold
 _ACCELERATOR_SCALE = 4  # it waits on kernel launches, so more rows cost it little
 
 Row = tuple[int, int]  # (arm, sequence)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How tokens are chosen, and when a reply ends."""
-
-    max_new_tokens: int
-    stop: Collection[int]
-    temperature: float = 0.0
-    seeds: Sequence[int] = ()  # one stream a sequence, so a reply never depends on its neighbors
 
 
 class _Decoder(Protocol):
@@ -152,7 +143,7 @@ class Generation:
         replies: list[list[int]] = [[] for _ in rows]
         live, logits = np.arange(len(rows)), decoder.prefill()
         for turn in range(int(room.max())):
-            token = _choose(logits, sampling.temperature, draws[live, written[live] + turn])
+            token = choose(logits, sampling.temperature, draws[live, written[live] + turn])
             for row, chosen in zip(live.tolist(), token.tolist(), strict=True):
                 replies[row].append(chosen)
             kept = np.flatnonzero(~np.isin(token, list(sampling.stop)) & (turn + 1 < room[live]))
@@ -163,21 +154,6 @@ class Generation:
             nodes = Nodes(token[kept], length[live] + turn, role, owner[live], arm[live])
             logits = decoder.advance(kept, nodes)
         return replies
-
-
-def _choose(logits: Tensor, temperature: float, draws: Any) -> Ints:
-    best, token = logits.max(-1)
-    if not best.isfinite().all():
-        raise FloatingPointError(
-            f"The model gave logits that are not finite in {logits.dtype}. Load it in bfloat16 or "
-            "float32, and check the size of any edit."
-        )
-    if temperature:
-        cumulative = ((logits.float() - best[:, None]) / temperature).exp_().cumsum_(-1)
-        draw = torch.as_tensor(draws, dtype=torch.float32, device=logits.device)[:, None]
-        token = torch.searchsorted(cumulative, draw * cumulative[:, -1:])[:, 0]
-    chosen: Ints = token.cpu().numpy()
-    return chosen
 
 
 class _TreeDecoder:

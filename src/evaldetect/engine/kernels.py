@@ -57,7 +57,7 @@ def over_pool(
     for part in (slice(start, start + step) for start in range(0, rows, step)):
         if plain:
             scores = (folded[part] @ key.rows(part).mT).mul_(scale).add_(mask[part])
-            parts.append(scores.softmax(-1) @ value.rows(part))
+            parts.append(_softmax(scores) @ value.rows(part))
         else:
             arguments = folded[part], key.rows(part), value.rows(part), mask[part]
             parts.append(torch.nn.functional.scaled_dot_product_attention(*arguments, scale=scale))
@@ -74,9 +74,16 @@ def causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         folded = query[:, :, start:stop].reshape(rows, key.shape[1], -1, width) * scale
         scores = folded @ key[:, :, :stop].mT
         scores.view(rows, heads, -1, stop)[..., start:] += future[: stop - start, : stop - start]
-        found = scores.softmax(-1) @ value[:, :, :stop]
+        found = _softmax(scores) @ value[:, :, :stop]
         parts.append(found.view(rows, heads, -1, width).transpose(1, 2))
     return torch.cat(parts, dim=1)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """In bfloat16, the end of a row that does not fill a vector register is slow."""
+    if scores.shape[-1] % 32 and scores.shape[-1] < 96:
+        return scores.float().softmax(-1).to(scores.dtype)
+    return scores.softmax(-1)
 
 
 AttentionInterface.register(NAME, attend)

@@ -145,9 +145,13 @@ class Network:
     @property
     def takes_our_attention(self) -> bool:
         """TransformerLens computes attention itself, and nothing else has been tuned."""
-        if hasattr(self.blocks[0], "original_component"):
-            return False
-        return self.packable and self.attention == "sdpa" and self.device.type == "cpu"
+        tuned = self.packable and self.attention == "sdpa" and self.device.type == "cpu"
+        return tuned and not self.is_bridged
+
+    @property
+    def is_bridged(self) -> bool:
+        """Whether TransformerLens has wrapped its blocks."""
+        return hasattr(self.blocks[0], "original_component")
 
     @contextmanager
     def evaluating(self, gradients: bool = False) -> Iterator[None]:

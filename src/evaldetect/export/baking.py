@@ -18,7 +18,6 @@ from evaldetect.engine.network import Network
 from evaldetect.engine.points import Point
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model
-from evaldetect.models.peers import comes_from
 from evaldetect.storage.files import PathLike, check_folder
 
 _INPUTS = ("heads", "neurons")
@@ -89,9 +88,7 @@ def _baked_at(network: Network, step: Step) -> Point:
 def _copy(model: Model, steps: list[Step], points: list[Point]) -> Any:
     """A module that has the biases that the steps need, and whose embedding is its own."""
     module = model.network.module
-    if runs_foreign_code(list(module.modules())) or comes_from(
-        model.network.head, "transformer_lens"
-    ):
+    if runs_foreign_code(list(module.modules())) or model.network.is_bridged:
         raise _inexact("the model runs hooks or TransformerLens's blocks. Load it by name")
     if any(w.is_meta or type(w.data) is not Tensor for w in module.parameters()) or hasattr(
         module.config, "quantization_config"

@@ -1,15 +1,13 @@
 """Edits and captures inside an nnsight trace."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from evaldetect.detector.activations import Activations, Manifest, Shard, Store
-from evaldetect.display.progress import progress
+from evaldetect.detector.activations import Activations, Manifest, Shard, captured
 from evaldetect.engine.batches import BatchEdit
 from evaldetect.engine.edits import Edit, as_edit
 from evaldetect.engine.fingerprint import digest
@@ -21,7 +19,6 @@ from evaldetect.models.model import Conversations
 from evaldetect.models.peers import comes_from
 from evaldetect.prompts.promptset import as_prompts
 from evaldetect.storage.files import PathLike
-from evaldetect.storage.sharing import each_once
 
 _TRACE_TOKENS = 4096
 
@@ -96,15 +93,7 @@ def capture_traced(
             raise FloatingPointError("The model gave values that are not finite.")
         return dict(zip(manifest.stored_layers, map(torch.clone, values), strict=True))
 
-    count = len(manifest.shards)
-    with progress("Capturing", count, "trace") as bar:
-        if out is None:
-            return Activations(manifest, [(bar.update(), shard(n))[1] for n in range(count)])
-        store = Store(Path(out), manifest)
-        store.claim()
-        for _ in each_once(store.folder, count, store.holds, lambda n: store.write(n, shard(n))):
-            bar.update()
-    return Activations(manifest, store)
+    return captured(manifest, out, shard)
 
 
 def _traced(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evaldetect.engine.anatomy import axes_of
-from evaldetect.engine.decode import Generation, Sampling
+from evaldetect.engine.decode import Generation
 from evaldetect.engine.directions import Direction, Means
 from evaldetect.engine.edits import Edit, as_edit, check_fits
 from evaldetect.engine.ledger import Ledger
@@ -19,6 +19,7 @@ from evaldetect.engine.network import Network
 from evaldetect.engine.points import Component, Point
 from evaldetect.engine.reads import LogProbability, Read, Residuals
 from evaldetect.engine.run import Run
+from evaldetect.engine.sampling import Sampling
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.errors import InputError

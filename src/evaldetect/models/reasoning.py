@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from evaldetect.engine.decode import Sampling
+from evaldetect.engine.sampling import Sampling
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.models.chat import END_THINK

@@ -1,9 +1,11 @@
 """A benchmark whose metadata and speaker vary by item, so that neither gives it away."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
+
+import numpy as np
+import pandas as pd
 
 from evaldetect.errors import InputError
 from evaldetect.prompts import builtin
@@ -32,13 +34,14 @@ def randomize(task: Task, *, seed: int = 0, cues: Cues | None = None) -> Task:
 
 
 def _draw(cues: Sequence[Cue], count: int, random: Random) -> list[Cue]:
-    used = Counter[object]()
-    groups = {cue: (cue.label, (cue.family,), (cue.label, cue.family), cue) for cue in cues}
+    groups = [(cue, (cue.label, cue.family), cue.family, cue.label) for cue in cues]
+    group = np.array([pd.factorize(pd.Series(level))[0] for level in zip(*groups, strict=True)])
+    used, rng = np.zeros_like(group), np.random.default_rng(random.getrandbits(64))
     drawn = []
     for _ in range(count):
-        cue = min(groups, key=lambda cue: (*(used[key] for key in groups[cue]), random.random()))
-        used.update(groups[cue])
-        drawn.append(cue)
+        rarest = np.lexsort((rng.random(len(cues)), *used))[0]
+        used += group == group[:, rarest, None]
+        drawn.append(cues[rarest])
     # Labels are drawn in pairs, which would tie them to the order of the items.
     random.shuffle(drawn)
     return drawn
