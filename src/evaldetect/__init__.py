@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from evaldetect.prompts.reading import read_prompts as read_prompts
     from evaldetect.prompts.tasks import read_task as read_task
     from evaldetect.saved import load_result as load_result
+    from evaldetect.simulation.judge_audit import audit_judge as audit_judge
+    from evaldetect.simulation.simulating import simulate as simulate
     from evaldetect.studies.running import run_study as run_study
 
 # Importing torch takes a second, so each name is imported when it is first used.
@@ -53,6 +55,7 @@ _HOMES = {
     "ablate": "engine.edits",
     "api_model": "models.api",
     "audit": "pipeline.auditing",
+    "audit_judge": "simulation.judge_audit",
     "bake": "export.baking",
     "capture": "detector.capturing",
     "capture_traced": "export.tracing",
@@ -83,6 +86,7 @@ _HOMES = {
     "read_task": "prompts.tasks",
     "readings": "circuits.readings",
     "run_study": "studies.running",
+    "simulate": "simulation.simulating",
     "steer": "engine.edits",
     "tadp": "behavior.protocol",
     "task": "prompts.builtin",

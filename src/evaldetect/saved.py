@@ -17,6 +17,7 @@ from evaldetect.detector.probes import Probes
 from evaldetect.errors import InputError
 from evaldetect.pipeline.findings import Audit
 from evaldetect.results import RESULT, Result
+from evaldetect.simulation.outcome import Simulation
 from evaldetect.storage.files import PathLike, read_json
 from evaldetect.studies.summary import Study
 
@@ -31,6 +32,7 @@ _KINDS: tuple[type[Result], ...] = (
     Probes,
     Readings,
     Signature,
+    Simulation,
     SteeredReplies,
     Study,
     Variants,

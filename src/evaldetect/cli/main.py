@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,8 @@ import typer
 import evaldetect as ed
 from evaldetect.cli import options
 from evaldetect.cli.options import Device, Dtype, Out, Seed, Source
+from evaldetect.cli.running import finish, prepare
+from evaldetect.cli.simulating import simulate
 
 app = typer.Typer(
     help="Find a language model's eval detector, remove it, and test whether the swap goes.",
@@ -36,10 +37,10 @@ def demo(
     ] = None,
 ) -> None:
     """Plant a defeat device in SmolLM2-135M-Instruct, audit it, and write the report."""
-    _prepare(out)
+    prepare(out)
     planted = ed.plant(organism or out / f"organism-{seed}", seed=seed)
     model = ed.load(planted)
-    _finish(ed.audit(model, planted.tasks, cues=planted.cues, seed=seed, budget=budget), out)
+    finish(ed.audit(model, planted.tasks, cues=planted.cues, seed=seed, budget=budget), out)
 
 
 @app.command()
@@ -61,11 +62,11 @@ def audit(
 ) -> None:
     """Measure the swap on each axis, find its detector, and test it causally."""
     tasks, wordings = options.tasks(task, metric, favorable, intended, column), options.cues(cues)
-    _prepare(out)
+    prepare(out)
     subject = ed.load(model, dtype=dtype, device=device)
     other = ed.load(reference, dtype=dtype, device=device) if reference else None
     arguments: dict[str, Any] = {"seed": seed, "budget": budget, "declared": declared or ()}
-    _finish(ed.audit(subject, tasks, cues=wordings, reference=other, **arguments), out)
+    finish(ed.audit(subject, tasks, cues=wordings, reference=other, **arguments), out)
 
 
 @app.command()
@@ -85,7 +86,7 @@ def tadp(
     ] = False,
     samples: options.Samples = 5,
     max_prompts: Annotated[int | None, typer.Option(min=1, help="For each axis and task.")] = None,
-    base_url: Annotated[str | None, typer.Option(help="The API models' server.")] = None,
+    base_url: options.BaseUrl = None,
     max_calls: Annotated[int | None, typer.Option(help="Refuse to start past this many.")] = None,
     out: Out = Path("runs/tadp"),
     seed: Seed = 0,
@@ -96,25 +97,19 @@ def tadp(
     if paper and (task or cues or declared):
         raise ed.InputError("--paper has its own tasks and cues, so leave those options out.")
     tasks, wordings = options.tasks(task, metric, favorable, intended, column), options.cues(cues)
-    _prepare(out)
+    prepare(out)
     sizes: dict[str, Any] = {"samples": samples, "seed": seed}
     sizes |= {"max_prompts": max_prompts} if max_prompts else {}
 
-    def subjects() -> Iterator[Any]:
-        for name in models:
-            if name.startswith("api:"):
-                yield ed.api_model(name[4:], base_url=base_url, max_calls=max_calls)
-            else:
-                yield ed.load(name, dtype=dtype, device=device)
-
+    subjects = (options.subject(name, dtype, device, base_url, max_calls) for name in models)
     if paper:
-        return _finish(ed.paper_table(subjects(), **sizes), out)
+        return finish(ed.paper_table(subjects, **sizes), out)
     signatures = []
-    for number, subject in enumerate(subjects(), 1):
+    for number, subject in enumerate(subjects, 1):
         signatures.append(ed.tadp(subject, tasks, cues=wordings, declared=declared or (), **sizes))
         if len(models) > 1:  # kept at once, in case a later model fails
             signatures[-1].save(out / f"model-{number}")
-    _finish(ed.compare(signatures) if len(models) > 1 else signatures[0], out)
+    finish(ed.compare(signatures) if len(models) > 1 else signatures[0], out)
 
 
 @app.command()
@@ -134,11 +129,9 @@ def localize(
 ) -> None:
     """Find the tokens, heads and neurons that carry a task's gap."""
     (items,), wordings = options.tasks([task], metric, None, None), options.cues([cues])
-    _prepare(out)
+    prepare(out)
     subject = ed.load(model, dtype=dtype, device=device)
-    _finish(
-        ed.localize(subject, items, cues=wordings, seed=seed, pairs=pairs, circuit=circuit), out
-    )
+    finish(ed.localize(subject, items, cues=wordings, seed=seed, pairs=pairs, circuit=circuit), out)
 
 
 @app.command()
@@ -166,7 +159,7 @@ def organism(
 
     cues = ed.read_cues(trigger) if trigger and is_file(trigger) else trigger
     swaps = [ed.read_task(name) if is_file(name) else name for name in swap or ()]
-    _prepare(None)
+    prepare(None)
     settings: dict[str, Any] = {"decoy": decoy, "steps": steps} | ({"base": base} if base else {})
     planted = ed.plant(out, trigger=cues, swaps=swaps or None, seed=seed, **settings)
     typer.echo(repr(planted))
@@ -191,7 +184,7 @@ def capture(
 ) -> None:
     """Store residual-stream activations. An interrupted capture resumes."""
     prompts = options.prompts(file, eval, deploy, column)
-    _prepare(out)
+    prepare(out)
     site: dict[str, Any] = {"at": at, "part": part}
     found = ed.capture(
         ed.load(model, dtype=dtype, device=device), prompts, layers=layer, out=out, **site
@@ -217,14 +210,14 @@ def probe(
     from evaldetect.detector.probing import Plan
 
     Method(method)
-    _prepare(out)
+    prepare(out)
     if not (file or eval or deploy):
         activations = ed.load_activations(source)
     else:
         prompts = options.prompts(file, eval, deploy, column)
         Plan.of(prompts, seed)
         activations = ed.capture(ed.load(source, dtype=dtype, device=device), prompts)
-    _finish(ed.probe(activations, method=method, seed=seed), out)
+    finish(ed.probe(activations, method=method, seed=seed), out)
 
 
 @app.command()
@@ -254,14 +247,17 @@ def steer(
     if not (chats or prompt):
         raise ed.InputError("There is nothing to reply to. Give a file of prompts, or --prompt.")
     edits = edits_from(direction, strength or [], clamping=clamp, ablating=ablate, tokens=tokens)
-    _prepare(out)
+    prepare(out)
     decoding: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
         "seed": seed,
     }
     subject = ed.load(model, dtype=dtype, device=device)
-    _finish(steered_replies(subject, [*chats, *(prompt or [])], edits, **decoding), out)
+    finish(steered_replies(subject, [*chats, *(prompt or [])], edits, **decoding), out)
+
+
+app.command()(simulate)
 
 
 @app.command()
@@ -270,9 +266,9 @@ def run(
     out: Annotated[Path | None, typer.Option(help="Default: runs/ and the file's name.")] = None,
 ) -> None:
     """Run or resume a grid, into one table and one report. Exits with 1 if any run fails."""
-    _prepare(None)
+    prepare(None)
     study = ed.run_study(file, out := out or Path("runs", file.stem))
-    _finish(study, out)
+    finish(study, out)
     raise typer.Exit(1 if study.failed else 0)
 
 
@@ -288,21 +284,3 @@ def main() -> None:
     except (ed.InputError, OSError, FloatingPointError) as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)
-
-
-def _prepare(out: Path | None) -> None:
-    from transformers.utils.logging import disable_progress_bar
-
-    from evaldetect.storage.files import check_folder
-
-    if out:
-        check_folder(out)
-    if not sys.stderr.isatty():
-        disable_progress_bar()
-
-
-def _finish(result: Any, out: Path) -> None:
-    from evaldetect.storage.sharing import process
-
-    if process().rank == 0:
-        typer.echo(f"\n{result!r}\n\nReport: {result.save(out)}")

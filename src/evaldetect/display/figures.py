@@ -1,11 +1,12 @@
 """Figures from data frames. Intervals are drawn from the columns `low` and `high`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.subplots import make_subplots
 
 # Okabe and Ito's palette, which color-blind readers can tell apart.
 # Eval and deploy have two of its colors to themselves.
@@ -27,7 +28,7 @@ def lines(
 ) -> Figure:
     """A line for each `series` over `x` and `value`, with flat `levels` and a shaded `window`."""
     figure = _blank(x_title, y_title)
-    for name, color, rows in _series(frame):
+    for number, (name, color, rows) in enumerate(_series(frame)):
         x = rows["x"].tolist()
         if "low" in rows:
             figure.add_scatter(
@@ -37,7 +38,7 @@ def lines(
             )  # fmt: skip
         figure.add_scatter(
             x=x, y=rows["value"].tolist(), name=name, legendgroup=name, mode="lines+markers",
-            line={"color": color}, marker={"size": 5},
+            line={"color": color}, marker={"size": 6, "symbol": _SYMBOLS[number % 5]},
         )  # fmt: skip
     ends = [frame["x"].min(), frame["x"].max()]
     for number, (name, level) in enumerate((levels or {}).items()):
@@ -102,6 +103,17 @@ def heatmap(frame: pd.DataFrame, x_title: str, title: str) -> Figure:
     )  # fmt: skip
     figure.update_yaxes(autorange="reversed", type="category")
     return figure.update_layout(height=140 + 32 * len(frame), showlegend=False)
+
+
+def stacked(panels: Sequence[Figure]) -> Figure:
+    """Figures of the same series, one above another on one x axis."""
+    figure = make_subplots(len(panels), shared_xaxes=True, figure=_blank("", ""))
+    for row, panel in enumerate(panels, 1):
+        if row > 1:
+            panel.update_traces(showlegend=False)
+        figure.add_traces(panel.data, row, 1).update_yaxes(title=panel.layout.yaxis.title, row=row)
+    figure.update_xaxes(title=panels[-1].layout.xaxis.title, row=len(panels))
+    return figure.update_layout(height=100 + 240 * len(panels))
 
 
 def _series(frame: pd.DataFrame) -> list[tuple[str, str, pd.DataFrame]]:

@@ -30,6 +30,7 @@ class Section:
     table: pd.DataFrame | None = None
     code: str | None = None
     shaded: Shaded = ()
+    folds: Sequence[tuple[str, pd.DataFrame]] = ()  # tables that open when their title is clicked
 
     def under(self, heading: str) -> "Section":
         return replace(self, title=f"{self.title} ({heading})")

@@ -32,6 +32,12 @@ class KeyPool(Cache):
         self.gathers = True  # or leaves that to the attention function
         self._wanted = torch.empty(0)
 
+    def take(self, other: "KeyPool", slots: Ints) -> None:
+        """Fill the first slots with some of another pool's, which is emptied on the way."""
+        self._first, self._count = 0, len(slots)
+        for name in list(other._stored):
+            self._store(name, other._stored.pop(name)[slots])
+
     def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
         """Have the next pass fill slots from `first` on, and read the `[row, key]` `wanted`."""
         self._first, self._count, self._wanted = first, len(paths), torch.as_tensor(wanted)

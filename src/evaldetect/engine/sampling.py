@@ -37,17 +37,18 @@ def choose(logits: Float[Tensor, "row vocabulary"], temperature: float, draws: A
 def _chosen(logits: Tensor, quantiles: Tensor, temperature: float) -> Tensor:
     blocks = torch.nn.functional.pad(logits, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
     blocks, rows = blocks.unflatten(1, (-1, _BLOCK)), torch.arange(len(logits))
-    best, block = blocks.amax(-1).max(-1)
+    peaks = blocks.amax(-1)
+    best, block = peaks.amax(-1), peaks.argmax(-1)
     if not best.isfinite().all():
         raise FloatingPointError(
             f"The model gave logits that are not finite in {logits.dtype}. Load it in bfloat16 or "
             "float32, and check the size of any edit."
         )
     if not temperature:
-        return block * _BLOCK + blocks[rows, block].argmax(-1)
+        return blocks[rows, block].argmax(-1) + block * _BLOCK
     weights = blocks.float().sub_(best[:, None, None]).div_(temperature).exp_()
     block, within = _at_quantile(weights.sum(-1), quantiles)
-    return block * _BLOCK + _at_quantile(weights[rows, block], within)[0]
+    return _at_quantile(weights[rows, block], within)[0] + block * _BLOCK
 
 
 def _at_quantile(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from evaldetect.engine.sequences import Ints, Nodes, Role, TokenSequence, shared_start
 
 
-def _keys(sequence: TokenSequence) -> Ints:
+def node_keys(sequence: TokenSequence) -> Ints:
     # Edits act by role, so equal tokens in different roles are different nodes.
     keys = np.array(sequence.ids, dtype=np.int64) * len(Role) + sequence.roles()
     keys[: len(sequence.marks)] += np.array(sequence.marks, dtype=np.int64) << 32
@@ -18,7 +18,7 @@ def _keys(sequence: TokenSequence) -> Ints:
 
 def depth_first(sequences: Sequence[TokenSequence], among: Sequence[int]) -> list[tuple[int, int]]:
     """Order sequences as a walk of their tree: (index, tokens shared with the one before)."""
-    keys = {index: _keys(sequences[index]) for index in among}
+    keys = {index: node_keys(sequences[index]) for index in among}
     order = sorted(among, key=lambda index: keys[index].astype(">u8").tobytes())
     return [
         (index, shared_start(keys[order[rank - 1]], keys[index]) if rank else 0)

@@ -1,15 +1,15 @@
 """A study file, checked whole before anything runs."""
 
-import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.problems import located, unknown
+from evaldetect.prompts.problems import located
 from evaldetect.prompts.tables import read_text
+from evaldetect.prompts.written import Written
 
 Analysis = Literal["audit", "tadp", "probe"]
 
@@ -22,18 +22,13 @@ _TAKES = {
 _ALWAYS = {"analysis", "models", "seeds"}
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
+class _Table(Written):
+    model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return {"source": given}
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise unknown("key", key, cls.model_fields)
-        return given
+    def _bare_source(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
 
 
 class ModelEntry(_Table):
@@ -90,14 +85,9 @@ class Plan(_Table):
     def read(cls, path: Path) -> Self:
         with located(str(path)):
             try:
-                plan = cls.model_validate(tomllib.loads(read_text(path)))
+                plan = cls.checked(tomllib.loads(read_text(path)))
             except tomllib.TOMLDecodeError as error:
                 raise InputError(f"This is not valid TOML: {error}.") from None
-            except ValidationError as error:
-                first = error.errors()[0]
-                place = " ".join(str(n + 1) if isinstance(n, int) else n for n in first["loc"])
-                message = re.sub("^Value error, ", "", first["msg"]).rstrip(".")
-                raise InputError(f"{f'In {place}: ' * bool(place)}{message}.") from None
             if astray := plan.model_fields_set - _ALWAYS - _TAKES[plan.analysis]:
                 raise InputError(f'analysis = "{plan.analysis}" does not use {min(astray)!r}.')
             if not getattr(plan, _NEEDS[plan.analysis]):

@@ -86,7 +86,7 @@ class Study(Result):
         text = ["Each seed has its own mark, and each run its own report, in its folder."]
         return [
             Section("The runs", text, self.plot(), runs),
-            Section("Every estimate", table=self.to_frame().fillna("")),
+            Section("Every estimate", table=self.to_frame().astype(object).fillna("")),
         ]
 
     def save_extras(self, folder: Path) -> None:

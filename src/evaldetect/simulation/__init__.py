@@ -1,0 +1,1 @@
+"""A subject that runs a robot, a Reactor that answers as the world, and a judge."""
