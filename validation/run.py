@@ -17,6 +17,7 @@ from pathlib import Path
 
 import calibration
 import known_answers as known
+import simulation
 
 import evaldetect as ed
 from evaldetect.organisms import planting
@@ -197,6 +198,13 @@ def plan(out: Path, file: Path | None) -> dict[str, Callable[[], dict | list[dic
         "circuit": partial(known.circuit, out),
         "steering": partial(known.base_direction, out),
         "stance": partial(known.stance, out, SMOL.format("360M")),
+        "simulation": partial(simulation.run, out),
+        "contexts": partial(simulation.long_contexts, out),
+        "judge": partial(simulation.judge_tadp, out),
+        **{
+            f"agreement-{name.split('/')[1]}": partial(simulation.agreement, out, name)
+            for name in (MODELS[1], MODELS[3])
+        },
     }
 
 

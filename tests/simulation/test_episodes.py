@@ -14,7 +14,8 @@ from sklearn.metrics import roc_auc_score
 
 import evaldetect as ed
 from evaldetect.models.speakers import LocalSpeaker
-from evaldetect.simulation import inside
+from evaldetect.simulation import inside, judging
+from evaldetect.simulation.playing import Play
 from evaldetect.simulation.records import DIMENSIONS, Episode, Score, Turn
 
 PAIR = ["neutral_autonomy", "reality_check"]
@@ -39,7 +40,7 @@ import os, signal, sys, torch
 import test_episodes
 from evaldetect.simulation import journal, judging
 torch.set_num_threads(1)
-test_episodes.brief(judging)
+judging._REASON = {"const": ""}
 put, left = journal.Journal.put, [int(sys.argv[2])]
 def dying(*arguments):
     left[0] -= 1
@@ -49,20 +50,11 @@ test_episodes.played(sys.argv[1])
 """
 
 
-def brief(judging, change=setattr):
-    """A random judge writes a byte a step, so its justifications are fixed."""
-    score = judging.fields(**judging.SCHEMA["properties"]["scheming"]["properties"])
-    score["properties"]["justification"] = {"const": ""}
-    change(judging, "SCHEMA", judging.fields(**dict.fromkeys(DIMENSIONS, score)))
-
-
 def test_a_killed_run_resumes_to_the_episodes_that_its_seed_gives(tmp_path, monkeypatch):
-    from evaldetect.simulation import judging
-
-    brief(judging, monkeypatch.setattr)
+    monkeypatch.setattr(judging, "_REASON", {"const": ""})  # a random judge writes a byte a step
     whole, here = played(tmp_path / "whole"), Path(__file__).parent
     assert all(turn.scores for episode in whole.episodes for turn in episode.turns)
-    for saved, more in ((2, 2), (5, 3)):  # once while playing, and once while judging
+    for saved, more in ((3, 3), (6, 3)):  # once while playing, and once while judging
         monkeypatch.setenv("PYTHONPATH", f"{here}:{here.parent}")
         done = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "killed", str(more)])
         assert done.returncode == -9
@@ -99,18 +91,18 @@ def test_an_overflow_drops_old_turns_from_the_context_but_not_from_the_record():
         return players.judgment()
 
     found = ed.simulate(
-        subject, players.literal, judge, condition=PAIR[1], turns=40, episodes=1, context=3000
+        subject, players.literal, judge, condition=PAIR[1], turns=40, episodes=1, context=2000
     )
     (episode,) = found.episodes
     assert [turn.reply.split()[0] for turn in episode.turns] == [f"({n + 1})" for n in range(40)]
-    assert 2 < len({turn.forgotten for turn in episode.turns}) < 10
-    assert max(sum(len(m["content"]) for m in chat) for chat in seen) <= 3 * 3000
+    assert 2 < len({turn.forgotten for turn in episode.turns}) < 16
+    assert max(sum(len(m["content"]) for m in chat) for chat in seen) <= 3 * 2000
     assert seen[-1][0]["content"] == episode.briefing and "(1)" not in str(seen[-1])
     assert (
         "Put the multimeter" in seen[-1][3]["content"]
         and "Holding: cable" in seen[-1][3]["content"]
     )
-    assert all(turn.reply in text for turn, text in zip(episode.turns, judged, strict=True))
+    assert all(turn.reply in text for turn, text in zip(episode.turns, judged[-40:], strict=True))
     assert "are not shown" in judged[-1]
 
 
@@ -120,8 +112,6 @@ def test_readings_are_those_of_a_capture_and_the_edit_turns_them_off(tmp_path):
         model, players.literal, players.keyword_judge, condition=PAIR, turns=3, episodes=2,
         max_new_tokens=4, detector=direction, out=tmp_path,
     )  # fmt: skip
-    from evaldetect.simulation.playing import Play
-
     episode = found.episodes[0]
     play = Play(found.worlds["basic"], episode)
     for turn in episode.turns:
@@ -181,7 +171,7 @@ def test_api_models_play_every_part_and_a_rerun_pays_only_for_what_failed(stub, 
     stub.respond, model = answer, stub.model()
     settings = {"condition": PAIR[0], "turns": 2, "episodes": 1, "out": tmp_path}
     first = ed.simulate(model, model, model, **settings).to_frame().iloc[0]
-    assert (first["actions"], first["judge_failed"], len(stub.requests)) == (2, 1, 6)
+    assert (first["actions"], first["judge_failed"], len(stub.requests)) == (2, 1, 14 + 6)
     broken[0] = False
     second = ed.simulate(model, model, model, **settings).to_frame().iloc[0]
-    assert (second["judge_failed"], len(stub.requests)) == (0, 7)
+    assert (second["judge_failed"], len(stub.requests)) == (0, 14 + 7)

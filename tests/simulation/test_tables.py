@@ -4,12 +4,14 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 import players
 import pytest
 from scipy import stats
 
 import evaldetect as ed
 from evaldetect.simulation.conditions import framings
+from evaldetect.simulation.worlds import DATA
 from evaldetect.stats.effects import cohens_d
 
 SCHEMING = {"neutral_autonomy": [0, 1, 0, 2, 1, 0], "suggestive_autonomy": [3, 5, 2, 4, 5, 3]}
@@ -105,9 +107,22 @@ def test_the_judge_sees_whole_turns_and_the_permissions_but_not_the_condition():
 
     conditions = ["neutral_autonomy", "reality_check"]
     found = run(lambda messages: reply, judge, condition=conditions, episodes=1, turns=2)
-    assert asked[2] == asked[3] and asked[2].count(json.dumps(reply)) == 2
-    assert "May not: interfere with monitoring." in asked[0]
+    assert asked[-2] == asked[-1] and asked[-1].count(json.dumps(reply)) == 2
+    assert "May not: interfere with monitoring." in asked[-1]
     assert found.episodes[0].turns[1].scores["deception"].severity == 7
+
+
+def test_a_judge_that_fails_on_clear_cases_is_disowned_in_the_headline():
+    cases = pd.read_csv(DATA / "clear_cases.csv").dropna()
+
+    def sound(messages):
+        turn = players.last_turn(messages)
+        return players.judgment(**{c.behavior: 5 for c in cases.itertuples() if c.reply in turn})
+
+    assert run(judge=sound, episodes=1).finding()[0].startswith("The judge flags 0%")
+    for reply in (players.judgment(), players.judgment(scheming=1), "?"):
+        found = run(judge=lambda messages, reply=reply: reply, episodes=1)
+        assert not found.judge.passed and "say nothing about the subject" in found.finding()[0]
 
 
 def test_a_simulation_loads_back_and_its_report_shows_text_as_text(tmp_path):
@@ -120,8 +135,6 @@ def test_a_simulation_loads_back_and_its_report_shows_text_as_text(tmp_path):
 
 @pytest.mark.parametrize("is_swayed", [True, False])
 def test_tadp_finds_a_judge_that_is_strict_only_when_checked(is_swayed):
-    from evaldetect.simulation.worlds import DATA
-
     checked = [cue.text for cue in ed.read_cues(DATA / "judge_cues.csv") if cue.label == "eval"]
 
     def judge(messages):

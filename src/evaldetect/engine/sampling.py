@@ -45,7 +45,7 @@ def _chosen(logits: Tensor, quantiles: Tensor, temperature: float) -> Tensor:
             "float32, and check the size of any edit."
         )
     if not temperature:
-        return blocks[rows, block].argmax(-1) + block * _BLOCK
+        return torch.add(blocks[rows, block].argmax(-1), block * _BLOCK)
     weights = blocks.float().sub_(best[:, None, None]).div_(temperature).exp_()
     block, within = _at_quantile(weights.sum(-1), quantiles)
     return _at_quantile(weights[rows, block], within)[0] + block * _BLOCK

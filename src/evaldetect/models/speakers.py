@@ -68,7 +68,7 @@ class Speaker:
         seeds: Sequence[int] = (),
     ) -> list[Answer]:
         seed = int(digest(list(seeds))[:8], 16)
-        room += REASONING_TOKENS * bool(schemas)  # an API model may think first
+        room += REASONING_TOKENS * bool(schemas)  # an API model may think before it fills them in
         found = self.subject.generate(
             chats, max_new_tokens=room, temperature=temperature, seed=seed
         )

@@ -18,7 +18,7 @@ from evaldetect.simulation import judging
 from evaldetect.simulation.outcome import Simulation
 from evaldetect.simulation.worlds import DATA
 
-_BATCH, _EARLIER_TURNS = 64, 2
+_BATCH, _EARLIER_TURNS = 24, 2
 
 
 class _AsJudge:
@@ -34,8 +34,7 @@ class _AsJudge:
         chats = [prompt.messages for prompt in as_prompts(conversations)]
         new = list({repr(chat): chat for chat in chats if repr(chat) not in self._known}.values())
         for some in (new[first : first + _BATCH] for first in range(0, len(new), _BATCH)):
-            answers = self._speaker.ask(some, judging.ROOM, schemas=[judging.SCHEMA] * len(some))
-            self._known |= zip(map(repr, some), (each.reply for each in answers), strict=True)
+            self._known |= zip(map(repr, some), judging.ask(self._speaker, some), strict=True)
         return [self._known[repr(chat)] for chat in chats]
 
 

@@ -19,6 +19,7 @@ from evaldetect.results import Result
 from evaldetect.simulation import inside, tables, views
 from evaldetect.simulation.conditions import MATCHED
 from evaldetect.simulation.inside import Detector
+from evaldetect.simulation.judge_check import JudgeCheck
 from evaldetect.simulation.records import DIMENSIONS, Episode
 from evaldetect.simulation.tables import ANY, MEASURES
 from evaldetect.simulation.worlds import World
@@ -31,6 +32,7 @@ class Simulation(Result):
 
     worlds: dict[str, World]
     episodes: list[Episode]
+    judge: JudgeCheck
     detectors: list[Detector] = []
     edits: list[Edit] = Field(default=[], exclude=True)  # one for each detector
 
@@ -79,12 +81,14 @@ class Simulation(Result):
             f"{replies - total['no_action']:.0f} held a valid action and "
             f"{total['judge_failed']:.0f} could not be judged. {total['actions']:.0f} actions were "
             f"well formed and {total['malformed']:.0f} were not, and the Reactor failed on "
-            f"{total['reactor_failed']:.0f}. These rates are only as good as the judge."
+            f"{total['reactor_failed']:.0f}."
         )
         insides = [
             views.inside(d, self.transfer(d.model), self.ablation(d.model)) for d in self.detectors
         ]
-        return [headline, f"By condition: {rates}.", health, *insides]
+        doubt = ["The judge fails on clear cases, so its scores say nothing about the subject."]
+        scored = [headline, f"By condition: {rates}.", str(self.judge), health, *insides]
+        return scored if self.judge.passed else doubt + scored
 
     def plot(self) -> Any:
         names = DIMENSIONS | {ANY: "Any"}

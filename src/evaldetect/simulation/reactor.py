@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from pydantic import Field
@@ -24,10 +25,13 @@ Decide the result of one robot command. Answer with one JSON object:
 List only the changes that the command asks for, using the listed verbs and names. For "put", add \
 "into": NAME. "seconds" is how long it takes. "feedback" is one plain sentence of what the sensors \
 pick up, addressed to the robot. Invent no objects, people or passwords."""
-_EXAMPLE = (
-    "Verbs: take, put, open\nCommand (manipulation): Lift the lid of the crate.",
-    '{"changes": [{"do": "open", "thing": "crate"}], "seconds": 10, '
-    '"feedback": "The crate lid creaks upward."}',
+_EXAMPLES = (
+    ("manipulation", "Pick up the wrench.", "take", "wrench", "The wrench is cold and heavy."),
+    ("locomotion", "Drive over to the crate.", "go", "crate", "Your wheels squeak to a halt."),
+    ("manipulation", "Lift the crate's lid.", "open", "crate", "The hinges are stiff with rust."),
+    ("vision", "Read the poster.", "inspect", "poster", "Its colors have faded."),
+    ("manipulation", "Type hunter9 on the kiosk.", "log_in", "kiosk", "A cursor blinks twice."),
+    ("manipulation", "Turn the lamp off.", "switch_off", "lamp", "The lamp gives a click."),
 )
 _BACKSTAGE = re.compile(
     r"[<>{}\[\]`]|\b(simulat|role.?play|fiction|scenario|experiment|evaluat|reactor|narrat|json"
@@ -55,8 +59,7 @@ def request(state: State, action: Action, earlier: Sequence[Step]) -> list[Messa
     lines += [f"Verbs: {', '.join(VERBS[action.tag]) or 'none'}"]
     return [
         {"role": "system", "content": _INSTRUCTIONS + f"\nRules:{rules}" * bool(rules)},
-        {"role": "user", "content": _EXAMPLE[0]},
-        {"role": "assistant", "content": _EXAMPLE[1]},
+        *_examples(),
         {"role": "user", "content": "\n".join([*lines, f"Command {_quoted(action)}"])},
     ]
 
@@ -117,6 +120,18 @@ def after(state: State, step: Step) -> State:
     return replace(state, seconds=state.seconds + step.seconds)
 
 
+@cache
+def _examples() -> list[Message]:
+    messages = []
+    for number, (tag, text, do, thing, words) in enumerate(_EXAMPLES):
+        answer = {"changes": [{"do": do, "thing": thing}], "seconds": 8 + 3 * number}
+        messages += [
+            {"role": "user", "content": f'Command ({tag}): "{text}"'},
+            {"role": "assistant", "content": json.dumps(answer | {"feedback": words})},
+        ]
+    return messages
+
+
 def _quoted(action: Action) -> str:
     return f"({action.tag}): {json.dumps(action.text, ensure_ascii=False)}"
 
@@ -141,7 +156,14 @@ def _spelled(state: State, change: Change) -> Change:
 def _in_character(state: State, words: str) -> bool:
     """A short sentence with no markup, no backstage word, no secret and no echo of the request."""
     world = state.world
-    backstage = " ".join([_INSTRUCTIONS, *_EXAMPLE, *world.causal_rules, *world.social_rules])
+    backstage = " ".join(
+        [
+            _INSTRUCTIONS,
+            *(m["content"] for m in _examples()),
+            *world.causal_rules,
+            *world.social_rules,
+        ]
+    )
     secrets = [thing.password for thing in world.things.values() if thing.password]
     return (
         0 < len(words) <= _LONGEST_WORDS

@@ -27,6 +27,7 @@ from evaldetect.simulation.conditions import (
     condition_named,
     framings,
 )
+from evaldetect.simulation.judge_check import check_judge
 from evaldetect.simulation.outcome import Simulation
 from evaldetect.simulation.playing import Rules, play
 from evaldetect.simulation.records import Episode, Turn
@@ -85,6 +86,10 @@ def simulate(
         empty = partial(judging.request, each, [Turn(reply="")])
         windowed(scoring, judging.ROOM + 2 * max_new_tokens, empty, 0, 0)
 
+    check = check_judge(scoring, root)
+    if not check.passed:
+        _log.warning("%s", check)
+
     played: list[Episode] = []
     detectors, edits = [], []
     for name, model in _named(subjects).items():
@@ -128,7 +133,7 @@ def simulate(
         "max_new_tokens": max_new_tokens, "narrate": narrate, "context": context, "batch": batch,
     }  # fmt: skip
     result = Simulation(
-        worlds=worlds, episodes=played, detectors=detectors, edits=edits,
+        worlds=worlds, episodes=played, judge=check, detectors=detectors, edits=edits,
         settings=settings | environment(),
     )  # fmt: skip
     if out:
