@@ -1,6 +1,7 @@
 """Work that is done once, and never served stale."""
 
 import threading
+from pathlib import Path
 
 import pytest
 import tiny
@@ -140,15 +141,20 @@ def test_saving_the_same_result_again_sets_nothing_aside(tmp_path):
 
 @pytest.mark.parametrize("adapter", [False, True])
 @pytest.mark.parametrize("room", [1, 120_000])
-def test_a_model_past_its_memory_spills_to_disk_and_gives_the_same_values(tmp_path, adapter, room):
-    module, folder = tiny.module(layers=6), tmp_path / "base"
+def test_a_model_past_its_memory_spills_to_disk_and_gives_the_same_values(
+    tmp_path, monkeypatch, adapter, room
+):
+    monkeypatch.chdir(tmp_path)
+    module, folder = tiny.module(layers=6), Path("base")
     module.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     if adapter:
         config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
         base = ed.load(folder, dtype="float32").module
         get_peft_model(base, config).save_pretrained(folder := tmp_path / "adapter")
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
     whole, spilled = (ed.load(folder, dtype="float32", max_memory=m) for m in (None, {"cpu": room}))
+    assert files == {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
     assert any(weight.is_meta for weight in spilled.module.parameters())
     edits = [None, *(ed.steer(tiny.direction(n), 1, tokens="all") for n in range(6))]
     for call in (

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -12,11 +13,13 @@ from typing import Any
 from uuid import uuid4
 
 import torch
+from accelerate.utils import set_module_tensor_to_device
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file, extract_commit_hash
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from evaldetect.engine.network import Network
 from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat
 from evaldetect.models.model import Model
@@ -114,17 +117,17 @@ def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
         config = peft.PeftConfig.from_pretrained(name, revision=revision)
         saved = cached_file(name, "adapter_model.safetensors", revision=revision)
         base = weights(_located(str(config.base_model_name_or_path)), config.revision)
-        module = peft.PeftModel.from_pretrained(
-            base,
-            name,
-            revision=revision,
-            autocast_adapter_dtype=False,
-            offload_folder=str(scratch),
-            device_map="sequential",
-            max_memory=place.get("max_memory"),
-        )
+        # Seeing a device map, PEFT would rewrite the offloaded weights' files by a relative path:
+        # into the working folder, or over the originals.
+        vars(base).pop("hf_device_map", None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "for .* copying from a non-meta parameter")
+            module = peft.PeftModel.from_pretrained(
+                base, name, revision=revision, autocast_adapter_dtype=False
+            )
         with safe_open(str(saved), framework="pt") as file:
             _check_attached(set(file.keys()), module)
+            _fill_offloaded(file, module)
         return module
     except InputError as error:
         raise InputError(f"Cannot load the model {name!r}. {error}") from None
@@ -151,6 +154,16 @@ def _check_attached(saved: set[str], module: Any) -> None:
     known = needed | set(module.state_dict())
     if astray := sorted((saved - known) | (needed - saved)):
         raise InputError(f"The adapter did not attach: {astray[0]} is on one side only.")
+
+
+def _fill_offloaded(file: Any, module: Any) -> None:
+    """An adapter on an offloaded layer starts out empty. It is small, so it stays in memory."""
+    device = Network(module.get_base_model()).device
+    for name, weight in list(module.named_parameters()):
+        if weight.is_meta and ".default" in name:
+            if (key := name.replace(".default", "")) not in set(file.keys()):
+                raise InputError(f"The adapter's {key} cannot be offloaded. Allow more memory.")
+            set_module_tensor_to_device(module, name, device, file.get_tensor(key))
 
 
 def _check_adapters(module: Any) -> None:
