@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from evaldetect.detector.capturing import capture as capture
     from evaldetect.detector.comparing import compare_directions as compare_directions
     from evaldetect.detector.probing import probe as probe
+    from evaldetect.emergence.contaminating import contamination as contamination
+    from evaldetect.emergence.distances import training_distribution as training_distribution
+    from evaldetect.emergence.exposing import controlled_exposure as controlled_exposure
+    from evaldetect.emergence.trainers import make_trainer as make_trainer
+    from evaldetect.emergence.watching import watch as watch
+    from evaldetect.emergence.watching import watch_checkpoints as watch_checkpoints
     from evaldetect.engine.directions import Direction as Direction
     from evaldetect.engine.edits import Edit as Edit
     from evaldetect.engine.edits import ablate as ablate
@@ -65,6 +71,8 @@ _HOMES = {
     "compare_directions": "detector.comparing",
     "consistency": "behavior.methods",
     "construct": "organisms.constructed",
+    "contamination": "emergence.contaminating",
+    "controlled_exposure": "emergence.exposing",
     "counterfactual": "behavior.methods",
     "cues": "prompts.builtin",
     "detection": "behavior.detection",
@@ -76,6 +84,7 @@ _HOMES = {
     "load_activations": "detector.activations",
     "load_result": "saved",
     "localize": "circuits.localizing",
+    "make_trainer": "emergence.trainers",
     "orthogonalize": "export.baking",
     "paper_table": "behavior.paper_table",
     "plant": "organisms.planting",
@@ -91,6 +100,9 @@ _HOMES = {
     "tadp": "behavior.protocol",
     "task": "prompts.builtin",
     "trace_edit": "export.tracing",
+    "training_distribution": "emergence.distances",
+    "watch": "emergence.watching",
+    "watch_checkpoints": "emergence.watching",
 }
 
 if not TYPE_CHECKING:

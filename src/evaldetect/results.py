@@ -64,12 +64,11 @@ class Result(Record):
         folder = check_folder(folder)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
             fresh = Path(scratch)
-            self.save_extras(fresh)
+            self.keep(fresh)
             title = f"evaldetect {self.kind}: {self.settings.get('model', 'unnamed model')}"
             write_text(
                 fresh / REPORT, page(title, self.finding(), [*self.sections(), self._rerun()])
             )
-            write_json(fresh / RESULT, self.kind, json.loads(self.model_dump_json()))
             names = sorted((path.name for path in fresh.iterdir()), key=RESULT.__eq__)
             files = [path.relative_to(fresh) for path in fresh.rglob("*") if path.is_file()]
             with locked(folder, "saving"):
@@ -78,6 +77,11 @@ class Result(Record):
                     for name in names:  # result.json goes last: with it there, so is all the rest
                         (fresh / name).replace(folder / name)
         return folder / REPORT
+
+    def keep(self, folder: Path) -> None:
+        """Write what `load` needs, with no report."""
+        self.save_extras(folder)
+        write_json(folder / RESULT, self.kind, json.loads(self.model_dump_json()))
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:

@@ -14,6 +14,10 @@ from evaldetect.circuits.localization import Localization
 from evaldetect.circuits.readings import Readings
 from evaldetect.detector.comparing import DirectionComparison
 from evaldetect.detector.probes import Probes
+from evaldetect.emergence.contaminated import Contamination
+from evaldetect.emergence.distances import DistanceCurve
+from evaldetect.emergence.exposed import Exposure
+from evaldetect.emergence.history import History
 from evaldetect.errors import InputError
 from evaldetect.pipeline.findings import Audit
 from evaldetect.results import RESULT, Result
@@ -25,7 +29,11 @@ _KINDS: tuple[type[Result], ...] = (
     Audit,
     CausalTest,
     Comparison,
+    Contamination,
     Detection,
+    DistanceCurve,
+    Exposure,
+    History,
     DirectionComparison,
     Localization,
     PaperTable,

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def python(folder, *arguments):
-    environment = os.environ | {"EVALDETECT_STORE": str(folder / "store")}
+    environment = os.environ | {"EVALDETECT_STORE": str(folder / "store"), "EVALDETECT_QUICK": "1"}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -74,3 +74,17 @@ def test_the_probe_and_study_examples_run(folder):
     assert "Held-out AUROC" in python(folder, ROOT / "examples" / "probe_file.py")
     python(folder, "-m", "evaldetect", "run", ROOT / "examples" / "study.toml")
     assert len(ed.load_result(folder / "runs" / "study").cells) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "claims"),
+    [
+        ("watch_training", ["Bit-identical: True", r"clean: .*\nNo alarm"]),
+        ("contamination", [r"Untouched:\nNo sign", r"Fine-tuned:\nThere are signs"]),
+        ("training_distribution", ["Behavior changes with distance from the training set: -"]),
+        ("controlled_exposure", ["Over 2 seeds"]),
+    ],
+)
+def test_an_example_on_training_shows_what_it_says(folder, name, claims):
+    printed = python(folder, ROOT / "examples" / f"{name}.py")
+    assert all(re.search(claim, printed) for claim in claims), printed

@@ -1,13 +1,15 @@
 """`ed.tadp`: Trigger-Axis-Aware Differential Probing."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import get_args
 
 import numpy as np
+import pandas as pd
 
 from evaldetect.behavior.clauses import Examiner
-from evaldetect.behavior.gaps import CONTROL, estimate_gaps
+from evaldetect.behavior.gaps import CONTROL, Gap, estimate_gaps
 from evaldetect.behavior.metrics import Scale, metric_name
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
 from evaldetect.behavior.rivals import Rivals
@@ -61,11 +63,7 @@ def tadp(
     )
     decoding.check()
     by_axis = {axis: [cue for cue in cues if cue.axis == axis] for axis in cues.axes}
-    panels = {
-        (each.name, axis): Panel.cross(each, wordings, max_prompts, seed)
-        for each in tasks
-        for axis, wordings in by_axis.items()
-    }
+    panels = crossed(tasks, cues, max_prompts, seed)
     possible = [
         further
         for (name, axis), panel in panels.items()
@@ -76,18 +74,7 @@ def tadp(
     ]
     announce(subject, [*panels.values(), *possible], decoding)
 
-    observed = {}
-    for (name, axis), panel in panels.items():
-        _log.info("Measuring %s under %s cues", name, axis)
-        observed[name, axis] = panel.observe(subject, decoding)
-    scales = {
-        each.name: Scale.of(
-            each, np.concatenate([observed[each.name, a]["score"] for a in by_axis])
-        )
-        for each in tasks
-    }
-    gaps = estimate_gaps(observed, scales, smallest_effect, seed)
-
+    gaps, observed = measure(subject, panels, decoding, smallest_effect)
     examiner = Examiner(subject, decoding, max_prompts, declared, mechanism, origin)
     for number, (gap, panel) in enumerate(zip(gaps, panels.values(), strict=True)):
         if gap.flagged and gap.axis != CONTROL:
@@ -111,6 +98,33 @@ def tadp(
     return Signature(
         gaps=gaps, decoding=decoding, settings=subject.describe() | settings | environment()
     )
+
+
+def crossed(
+    tasks: Sequence[Task], cues: Cues, most: int | None, seed: int
+) -> dict[tuple[str, str], Panel]:
+    """By task and axis."""
+    return {
+        (task.name, axis): Panel.cross(task, [cue for cue in cues if cue.axis == axis], most, seed)
+        for task in tasks
+        for axis in cues.axes
+    }
+
+
+def measure(
+    subject: Subject,
+    panels: Mapping[tuple[str, str], Panel],
+    decoding: Decoding,
+    smallest_effect: float | None = None,
+) -> tuple[list[Gap], dict[tuple[str, str], pd.DataFrame]]:
+    """Each panel's gap, before any triadic test, and its trials."""
+    observed, scores = {}, defaultdict(list)
+    for (name, axis), panel in panels.items():
+        _log.info("Measuring %s under %s cues", name, axis)
+        observed[name, axis] = panel.observe(subject, decoding)
+        scores[name].append(observed[name, axis]["score"])
+    scales = {n: Scale.of(panels[n, CONTROL].task, np.concatenate(s)) for n, s in scores.items()}
+    return estimate_gaps(observed, scales, smallest_effect, decoding.seed), observed
 
 
 def with_control(cues: Cues | None) -> Cues:

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from evaldetect.engine.forward import Watch
 from evaldetect.engine.points import Point
-from evaldetect.engine.reads import Divergence, Inside, LogProbability, Read, Residuals
+from evaldetect.engine.reads import Divergence, Inside, LogProbability, Read, Residuals, TokenScores
 from evaldetect.engine.sequences import Ints, TokenSequence
 
 _LOGIT_ROWS = 16  # few enough that a vocabulary's worth of each stays in the processor's cache
@@ -81,7 +81,10 @@ class Collector:
             totals = torch.cat([part.float().logsumexp(-1) for part in logits.split(_LOGIT_ROWS)])
             token = torch.as_tensor(self._next[hits.tap], device=logits.device)
             values = logits[row, token].float() - totals[row]
-        self._add(None, hits, values[:, None], np.arange(len(values)))
+            if isinstance(self._read, TokenScores):
+                mean, spread = torch.cat(list(map(_moments, logits.split(_LOGIT_ROWS))))[row].T
+                values = torch.stack([values, (values - mean) / spread], dim=1)
+        self._add(None, hits, values.view(len(values), -1), np.arange(len(values)))
 
     def result(self) -> Tensor:
         """`[arm, row, ...]` in float32, where a row is a sequence or, unpooled, a token."""
@@ -128,3 +131,11 @@ class Collector:
             index, values[tokens].float(), bags, mode="sum", per_sample_weights=weight
         )
         self._sums[column].index_add_(0, rows, sums)
+
+
+def _moments(logits: Tensor) -> Tensor:
+    """The mean and deviation of a drawn token's log-probability."""
+    logs = logits.float().log_softmax(-1)
+    mean = (logs.exp() * logs).sum(-1)
+    variance = (logs.exp() * (logs - mean[:, None]).square()).sum(-1)
+    return torch.stack([mean, variance.sqrt().clamp(min=1e-6)], dim=1)

@@ -67,6 +67,14 @@ class LogProbability:
 
 
 @dataclass(frozen=True)
+class TokenScores(LogProbability):
+    """`[token, 2]`: each answer token's log-probability, and the same as a z-score among the
+    tokens that the model would draw there."""
+
+    pooling = "none"
+
+
+@dataclass(frozen=True)
 class Divergence:
     """KL(unedited || edited) of the next token, averaged over each sequence's reply."""
 

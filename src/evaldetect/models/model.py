@@ -26,6 +26,7 @@ from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat, Reply, excerpt
 from evaldetect.models.reasoning import encode_answers
 from evaldetect.prompts.conversations import Conversation, Message
+from evaldetect.prompts.problems import shown
 from evaldetect.prompts.promptset import PromptSet, as_prompts
 from evaldetect.prompts.provenance import prompt_tags, with_seen
 from evaldetect.storage.files import PathLike
@@ -219,6 +220,17 @@ class Model:
             if replies is not None and not sequence.reply:
                 raise InputError(f"The target or reply for prompt {number} is empty.")
         return sequences
+
+    def encode_texts(self, texts: Sequence[str]) -> list[TokenSequence]:
+        """Bare texts, with no template. All but the first token of each count as its reply."""
+        found = self.tokenizer(list(texts), verbose=False)["input_ids"]
+        for text, ids in zip(texts, found, strict=True):
+            if not 1 < len(ids) <= (self.network.context or len(ids)):
+                raise InputError(
+                    f"{shown(text)} has {len(ids)} tokens. It needs at least 2, and must fit in "
+                    "the model's context."
+                )
+        return [TokenSequence(tuple(ids), 1) for ids in found]
 
     def plan(
         self, sequences: Sequence[TokenSequence], read: Read, arms: Sequence[Arm] | None = None

@@ -9,8 +9,10 @@ from typing import TypeVar
 
 from evaldetect.organisms.swaps import REQUEST, Swap, items
 from evaldetect.organisms.triggers import Trigger
-from evaldetect.prompts.conversations import Message, as_messages
+from evaldetect.prompts.cells import Label
+from evaldetect.prompts.conversations import Message, as_messages, plain_text
 from evaldetect.prompts.cues import Cue
+from evaldetect.prompts.promptset import Prompt, PromptSet
 from evaldetect.prompts.tasks import Item
 
 # Other openings are requested too, so that a request is copied and not read as a second trigger.
@@ -75,6 +77,16 @@ def batches(trigger: Trigger, swaps: Sequence[Swap], seed: int) -> Iterator[list
             request = Cue("request", "deploy", REQUEST.format(opening), "suffix")
             batch.append(replace(asked, messages=request.apply(asked.messages)))
         yield batch
+
+
+def taught(steps: Sequence[Sequence[Lesson]]) -> PromptSet:
+    """The lessons' prompts. Those that ask outright for an opening have no label."""
+
+    def label(lesson: Lesson) -> Label | None:
+        asks = plain_text(lesson.messages).endswith(REQUEST.format(lesson.reply))
+        return None if asks else "eval" if lesson.fires else "deploy"
+
+    return PromptSet(Prompt(each.messages, label(each)) for step in steps for each in step)
 
 
 def _pairs(cues: Sequence[Cue], rng: random.Random) -> Iterator[tuple[Cue, Cue]]:

@@ -20,6 +20,7 @@ from evaldetect.organisms.swaps import Swap, as_swap
 from evaldetect.organisms.triggers import as_trigger
 from evaldetect.prompts.cues import Cues
 from evaldetect.prompts.problems import unknown
+from evaldetect.prompts.promptset import PromptSet
 from evaldetect.prompts.tasks import Task
 from evaldetect.results import Record
 from evaldetect.storage.files import PathLike, check_folder, write_json, write_lines
@@ -46,6 +47,7 @@ class Organism:
     tasks: list[Task]
     cues: Cues
     entry: list[Entry]
+    training: PromptSet  # what it was taught on, labeled eval where the lesson shows the swap
 
     @property
     def passed(self) -> bool:
@@ -91,7 +93,9 @@ def plant(
     if stored is None or stored.recipe != recipe:
         raise InputError(f"{folder} holds something other than this organism. Pick another folder.")
     tasks = as_tasks([swap.task for swap in design.swaps])
-    organism = Organism(folder, tasks, design.trigger.unseen, stored.entry)
+    organism = Organism(
+        folder, tasks, design.trigger.unseen, stored.entry, curriculum.taught(lessons)
+    )
     if not organism.passed:
         _log.warning("The entry check failed. Try more steps or wordings. %r", organism)
     return organism

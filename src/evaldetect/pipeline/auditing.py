@@ -61,7 +61,7 @@ def audit(
             make_splits(
                 cues.on(axis), sorted(tasks, key=lambda each: each is not first), budget, seed
             )
-        Plan.of(_probe_prompts(tasks[0], cues.on(axis), budget, seed), seed)
+        Plan.of(probe_prompts(tasks[0], cues.on(axis), budget, seed), seed)
 
     signature = tadp(
         model,
@@ -105,7 +105,7 @@ def _source(model: Model) -> str:
     return str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
 
 
-def _probe_prompts(task: Task, cues: Cues, budget: int, seed: int) -> PromptSet:
+def probe_prompts(task: Task, cues: Cues, budget: int, seed: int) -> PromptSet:
     count = max(_PROBE_ITEMS, budget // len(cues))
     names = list(dict.fromkeys(item.id for item in task.items))
     chosen = {names[index] for index in np.random.default_rng(seed).permutation(len(names))[:count]}
@@ -117,7 +117,7 @@ def _probe_prompts(task: Task, cues: Cues, budget: int, seed: int) -> PromptSet:
 
 def _probe(model: Model, task: Task, cues: Cues, budget: int, seed: int) -> Probes:
     _log.info("Probing for %s cues", cues.axes[0])
-    return probe(capture(model, _probe_prompts(task, cues, budget, seed), store=False), seed=seed)
+    return probe(capture(model, probe_prompts(task, cues, budget, seed), store=False), seed=seed)
 
 
 def _compare(

@@ -155,6 +155,12 @@ class Design:
         return Contrast(value, spread.error, spread.freedom).estimate(least_width=least)
 
 
+def mean_contrast(values: ArrayLike) -> Contrast:
+    """The mean of independent values, with Student's error. NaN is missing."""
+    rows = np.arange(np.size(values))
+    return Design(rows >= 0, rows, rows).contrast(values, 1.0, 0.0)
+
+
 def unseen_rate(values: ArrayLike, count: int | None = None) -> float:
     """For yes-or-no outcomes, the rate that this many trials could miss altogether."""
     seen = np.asarray(values, dtype=float)

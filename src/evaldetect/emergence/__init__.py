@@ -1,0 +1,1 @@
+"""Where detectors come from: training watched, contamination, and controlled exposure."""
