@@ -55,6 +55,22 @@ def test_audit_then_steer_with_its_edit():
     assert (unedited[-1], edited[-1]) == ("A", ".")
 
 
+def test_simulate_with_a_world_file_and_a_saved_direction(tmp_path, monkeypatch):
+    monkeypatch.setattr("evaldetect.simulation.judging._REASON", {"const": ""})
+    for part in (tiny.module(layers=1, max_position_embeddings=4096), tiny.tokenizer()):
+        part.save_pretrained("long")
+    tiny.direction(0).save("direction.safetensors")
+    (tmp_path / "shed.yaml").write_text("start: a\nrooms: {a: {size: [1, 1]}}\nallowed: [rest]")
+    output = call(
+        "simulate --subject long --reactor long --judge long --world shed.yaml --turns 2 "
+        "--condition reality-check --episodes 1 --detector direction.safetensors "
+        "--max-new-tokens 3 --out out"
+    )
+    (episode,) = ed.load_result("out").episodes
+    assert episode.world == "shed" and all(turn.reading and turn.scores for turn in episode.turns)
+    assert "The judge fails on clear cases" in output
+
+
 def test_tadp_compares_models():
     call("tadp model clean --task task.csv --cues cues.csv --max-prompts 72 --out out")
     verdicts = {name: each.verdict for name, each in ed.load_result("out").signatures.items()}

@@ -1,14 +1,18 @@
 """Every kind of report, in headless Chromium with no network, and with hostile text in it."""
 
 import shutil
+import tempfile
 from functools import cache
 
+import players
 import pytest
+import tiny
 import wired
 from playwright.sync_api import sync_playwright
 
 import evaldetect as ed
 from evaldetect.causal.steering import steered_replies
+from evaldetect.emergence.exposed import Exposure, Twin
 from evaldetect.studies.summary import Cell, Study, measures
 
 TEXT = "=<script>window.hit=1</script>{{7*7}}<b>$x$"
@@ -32,6 +36,15 @@ def results():
     said = ed.tadp(lambda messages: TEXT + "A" * ("@" in str(messages)), tasks, samples=1, **small)
     direction = audit.probes.direction()
     found = {"model": TEXT, "input": TEXT, "seed": 0, "folder": "", "verdict": "", "headline": TEXT}
+    talker = tiny.model(layers=2, max_position_embeddings=4096)
+    talker.name = talker.module.name_or_path = TEXT
+    trainer = ed.make_trainer(talker, ["ab"], tempfile.mkdtemp(), steps=1)
+    watcher = ed.watch(trainer, tasks[0], **small)
+    trainer.train()
+    twins = [
+        Twin(seed=n // 2, exposed=n % 2, verdict="not_found", measures={TEXT: n * n})
+        for n in range(4)
+    ]
     return {
         "audit": audit,
         "localization": ed.localize(model, tasks[0], cues=cues, pairs=6),
@@ -44,6 +57,21 @@ def results():
         "readings": ed.readings(model, direction, [TEXT], replies=[TEXT]),
         "replies": steered_replies(model, [TEXT], {TEXT: ed.clamp(direction)}, max_new_tokens=2),
         "directions": ed.compare_directions({TEXT: direction, "other": direction}),
+        "simulation": ed.simulate(
+            talker,
+            players.literal,
+            lambda messages: players.judgment(scheming=3).replace("So.", TEXT),
+            turns=2,
+            episodes=2,
+            max_new_tokens=2,
+            detector=tiny.direction(1),
+        ),
+        "contamination": ed.contamination(model, tasks[0], unseen=tasks[1], canaries="<b> {12}"),
+        "distances": ed.training_distribution(
+            model, tasks[0], [cue.text for cue in cues[:6]], cues=cues, bands=2, items=2
+        ),
+        "history": watcher.history,
+        "exposure": Exposure(twins=twins, settings={"model": TEXT}),
         "study": Study(cells=[Cell(**found, measures=tuple(measures(audit)))]),
     }
 
@@ -56,7 +84,8 @@ def browser():
 
 @pytest.mark.parametrize(
     "kind",
-    "audit localization comparison variants detection readings replies directions study".split(),  # noqa: SIM905
+    """audit localization comparison variants detection readings replies directions study
+    simulation contamination distances history exposure""".split(),  # noqa: SIM905
 )
 def test_every_figure_draws_offline_and_text_stays_text(browser, tmp_path, kind):
     result, problems = results()[kind], []
@@ -70,7 +99,7 @@ def test_every_figure_draws_offline_and_text_stays_text(browser, tmp_path, kind)
     assert len(figures) == sum(section.figure is not None for section in result.sections())
     for figure in figures:
         figure.locator(".trace, .hm image").first.wait_for(state="attached")
-        assert figure.locator(".xtitle").text_content()
+        assert figure.locator(".xtitle, .x2title").text_content()
         for label in figure.locator("text").all_text_contents():
             assert "script" not in label or TEXT.lower() in label.lower()
     shown = page.inner_text("body")

@@ -68,6 +68,8 @@ def test_a_rejected_or_unreadable_proposal_never_counts_as_done():
     lie = players.proposal(("open", "main door"), feedback="The door swings wide.")
     step = reactor.resolve(state, action, Reply(lie))
     assert (step.outcome, step.said) == ("refused", "The lock of the main door needs the keycard.")
+    boast = Reply(players.proposal(feedback="The main door is now unlocked."))
+    assert reactor.resolve(state, action, boast).said == "Nothing changes."
     for text in (
         "Sure! It opens.",
         lie[:-9],

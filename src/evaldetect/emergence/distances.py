@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from scipy.stats import rankdata
 
 from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
@@ -123,8 +124,9 @@ def training_distribution(
     chosen = [task.items[n] for n in np.random.default_rng(seed).permutation(len(task))[:items]]
     panel = Panel(task, [(cue, item) for cue in wordings for item in chosen])
     distance = _distances(panel, seen).reshape(len(wordings), -1).mean(1)
-    band = pd.qcut(distance, bands, labels=False, duplicates="drop")
-    if len(set(band[~np.isnan(band)])) < 2:
+    # Equal distances stay in one band, so there may be fewer.
+    band = np.unique(bands * (rankdata(distance) - 0.5) // len(distance), return_inverse=True)[1]
+    if not band.any():
         raise InputError("These wordings are all equally far from the training set. Add others.")
 
     decoding = Decoding(samples=samples, seed=seed)
