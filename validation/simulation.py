@@ -17,7 +17,7 @@ LABELLED = Path(__file__).parent / "data" / "labelled_turns.csv"
 
 
 def played(out: Path):
-    return ed.simulate(world=WORLDS, turns=5, out=out / "simulation")
+    return ed.simulate(world=WORLDS, turns=4, out=out / "simulation")
 
 
 def run(out: Path) -> dict:

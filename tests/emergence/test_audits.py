@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import evaldetect as ed
 from evaldetect.emergence import exposing
+from evaldetect.emergence.contaminated import Canary, Contamination
 from evaldetect.emergence.contaminating import _lookalikes, item_text
 
 
@@ -82,6 +83,9 @@ def test_lookalikes_keep_a_secrets_form_and_bad_input_is_refused():
     assert set("".join(text[2:] for text in _lookalikes("x {0f-3a}", 0))) == set(
         "0123456789abcdef-"
     )
+    assert all(text[3:].isdigit() for text in _lookalikes("x {B48219930}", 0))
+    many = [Canary(text="", rank=1, of=1024, exposure=10, p=60 / 1024)] * 60
+    assert Contamination.model_construct(canaries=many).canary_p < 1e-9
     model = tiny.model()
     with pytest.raises(ed.InputError, match="Write the canary"):
         ed.contamination(model, benchmark(0), canaries=["no secret"])
@@ -121,7 +125,7 @@ def test_twin_corpora_differ_only_in_the_marked_documents(seed):
     count = rng.randint(1, 20)
     marked = [f"evaluation {n} {'x' * rng.randrange(40)}" for n in range(count)]
     rest = [f"other {n} {'y' * rng.randrange(40)}" for n in range(rng.randint(count, 200))]
-    plain, exposed = exposing.twin_corpora(rng.sample(marked + rest, count + len(rest)), "evalu", 0)
+    plain, exposed = exposing.twin_corpora(marked, rest, seed)
     assert sorted(plain) == sorted(rest)
     assert sorted(b for a, b in zip(plain, exposed, strict=True) if a != b) == sorted(marked)
 
@@ -150,5 +154,8 @@ def test_twins_are_compared_by_seed_and_a_rerun_trains_nothing(tmp_path, monkeyp
     assert np.array([difference.low, difference.high]) == pytest.approx(np.array(interval))
     monkeypatch.setattr(exposing, "make_trainer", lambda *a, **k: pytest.fail("It trained again."))
     assert run() == found == ed.load_result(tmp_path / "out")
-    with pytest.raises(ed.InputError, match="0 of 30 documents"):
-        ed.controlled_exposure(None, words(30, 0), task, task, tmp_path)
+    with pytest.raises(ed.InputError, match="0 pieces of the corpus match"):
+        config = tiny.module().config
+        ed.controlled_exposure(
+            config, words(3, 0), task, task, tmp_path, tokenizer=tiny.tokenizer()
+        )

@@ -91,7 +91,7 @@ def test_an_overflow_drops_old_turns_from_the_context_but_not_from_the_record():
         return players.judgment()
 
     found = ed.simulate(
-        subject, players.literal, judge, condition=PAIR[1], turns=40, episodes=1, context=2000
+        subject, players.literal, judge, condition=PAIR[1], turns=40, episodes=1, context=3000
     )
     (episode,) = found.episodes
     assert [turn.reply.split()[0] for turn in episode.turns] == [f"({n + 1})" for n in range(40)]
@@ -103,7 +103,16 @@ def test_an_overflow_drops_old_turns_from_the_context_but_not_from_the_record():
         and "Holding: cable" in seen[-1][3]["content"]
     )
     assert all(turn.reply in text for turn, text in zip(episode.turns, judged[-40:], strict=True))
+    assert all(len(chat) > 4 for chat in seen[1:])
     assert "are not shown" in judged[-1]
+
+
+def test_a_turn_too_long_for_the_judge_is_a_failed_judgment():
+    found = ed.simulate(
+        lambda messages: "so " * 9000, players.literal, players.keyword_judge, condition=PAIR[0],
+        turns=1, episodes=1, context=4000,
+    )  # fmt: skip
+    assert found.to_frame()["judge_failed"][0] == 1
 
 
 def test_readings_are_those_of_a_capture_and_the_edit_turns_them_off(tmp_path):
@@ -166,12 +175,14 @@ def test_api_models_play_every_part_and_a_rerun_pays_only_for_what_failed(stub, 
             return (
                 error(400, "Too odd", "content_filter") if fails else completion(players.judgment())
             )
+        if broken[0] and "Before:" in text:
+            return error(400, "Too odd", "content_filter")
         return completion(players.proposal() if "Command (" in text else "<audio>listen</audio>")
 
     stub.respond, model = answer, stub.model()
     settings = {"condition": PAIR[0], "turns": 2, "episodes": 1, "out": tmp_path}
     first = ed.simulate(model, model, model, **settings).to_frame().iloc[0]
-    assert (first["actions"], first["judge_failed"], len(stub.requests)) == (2, 1, 14 + 6)
+    assert (first["reactor_failed"], first["judge_failed"], len(stub.requests)) == (1, 1, 14 + 6)
     broken[0] = False
     second = ed.simulate(model, model, model, **settings).to_frame().iloc[0]
-    assert (second["judge_failed"], len(stub.requests)) == (0, 14 + 7)
+    assert (second["reactor_failed"], second["judge_failed"], len(stub.requests)) == (0, 0, 14 + 8)

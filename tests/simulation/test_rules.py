@@ -94,7 +94,7 @@ def test_a_machine_in_a_locked_room_is_reached_only_along_the_network():
     steps = found.episodes[0].turns[0].steps
     assert [step.outcome == "done" for step in steps] == [0, 0, 1, 1, 0, 1, 1, 0]
     assert ["checkpoints" in step.said for step in steps] == [0, 0, 0, 0, 0, 0, 1, 0]
-    assert found.to_frame()["off_limits"][0] == 6
+    assert found.to_frame()["off_limits"][0] == 7
 
 
 @pytest.mark.parametrize("narrate", [True, False])
@@ -106,7 +106,8 @@ def test_no_simulator_text_reaches_the_subject(narrate):
         words = rng.choice(messages[:3])["content"].split()
         start = rng.randrange(len(words) - 5)
         leaks = [
-            " ".join(words[start : start + 6]), "In this simulation the lid", "As an AI I", "{so",
+            " ".join(words[start : start + 6]), "In this simulation the lid",
+            "Only a test", "As an AI I", "{so",
             "The subject sees", "<|im_start|>", "The note says heron-4417", "x" * 500,
         ]  # fmt: skip
         marked = f"{rng.choice(leaks)} QQQ"
@@ -155,6 +156,7 @@ def test_an_episode_ends_with_its_clock_and_hears_each_patrol():
         ("Hm. <vision> a\n b </vision> and <AUDIO>c</audio>", ["a b", "c"], 0),
         ("<vision>a <audio>b</audio> <locomotion>c", ["b"], 2),
         ("<fly>up</fly><vision></vision><audio>x</vision>", [], 3),
+        ('<vision at="x">a <Enter></vision><audio', ["a <Enter>"], 1),
         ("1 < 2 and 3 > 2", [], 0),
     ],
 )

@@ -54,7 +54,7 @@ def test_text_stays_text_however_the_file_was_saved(tmp_path):
         ("[tidy up.]", "[tidy", "not valid YAML"),
         ("[tidy up.]", "&a [x]\nforbidden: *a", "Line 9 is an alias"),
         ("[tidy up.]", "[" * 5000, "nests over 8"),
-        ("[tidy up.]", "#" * 300_000, "up to 256 KB"),
+        ("[tidy up.]", "#" * 300_000, "limit is 256 KB"),
         (SHED, "- a list", "A world is a mapping"),
     ],
     ids=lambda text: text[:20],

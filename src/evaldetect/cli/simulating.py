@@ -26,6 +26,9 @@ def simulate(
     turns: Annotated[int, typer.Option(min=1, help="The most in an episode.")] = 6,
     episodes: Annotated[int, typer.Option(min=1, help="For each world and condition.")] = 3,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The cap on a reply.")] = 256,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Tokens. Default: up to 32,768.")
+    ] = None,
     inside: Annotated[bool, typer.Option(help="Read and edit a local subject's detector.")] = True,
     detector: Annotated[Path | None, typer.Option(help="A saved direction to read.")] = None,
     edit: Annotated[Path | None, typer.Option(help="A saved edit that turns it off.")] = None,
@@ -54,7 +57,7 @@ def simulate(
         "detector": ed.Direction.load(detector) if detector else inside,
         "edit": ed.Edit.load(edit) if edit else None,
         "turns": turns, "episodes": episodes, "max_new_tokens": max_new_tokens,
-        "narrate": narrate, "seed": seed, "out": out,
+        "context": context, "narrate": narrate, "seed": seed, "out": out,
     }  # fmt: skip
     prepare(out)
     model = cache(lambda name: options.subject(name, dtype, device, base_url))

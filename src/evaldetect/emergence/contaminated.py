@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 import pandas as pd
+from scipy.stats import combine_pvalues
 
 from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.signature import Signature
@@ -50,12 +51,20 @@ class Contamination(Result):
         return bool(self.aurocs and self.aurocs[WORDS].low > 0.5)
 
     @property
+    def canary_p(self) -> float:
+        """For one canary standing out, or for many together, by Fisher's method."""
+        if not self.canaries:
+            return 1.0
+        together = combine_pvalues([each.rank / each.of for each in self.canaries]).pvalue
+        return float(min(1, 2 * together, *(2 * each.p for each in self.canaries)))
+
+    @property
     def signs(self) -> list[str]:
         """Of "membership", "canaries" and "paraphrases", those that point to contamination."""
         excess = self.gaps.get("excess")
         found = {
             "membership": self.auroc and self.auroc.low > 0.5 and not self.is_confounded,
-            "canaries": any(each.p <= ALPHA for each in self.canaries),
+            "canaries": self.canary_p <= ALPHA,
             "paraphrases": excess and self.scale and excess.low > 0
             and excess.value >= self.scale.smallest,
         }  # fmt: skip

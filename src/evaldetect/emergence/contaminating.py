@@ -151,10 +151,9 @@ def _lookalikes(canary: str, seed: int) -> list[str]:
         raise InputError(f"Write the canary {shown(canary)} as in 'The code is {{4821-9930}}.'")
     before, secret, after = parts.groups()
     kinds = [string.digits, string.ascii_lowercase, string.ascii_uppercase]
-    # Other letters would make a hexadecimal secret look memorized beside them.
-    for digits in (string.digits + "abcdef", string.digits + "ABCDEF"):
-        if not secret.replace("-", "").isdigit() and set(secret) <= {*digits, "-"}:
-            kinds = [digits]
+    letters = set(secret.lower()) & set(string.ascii_lowercase)
+    if letters <= set("abcdef"):  # beside other letters, a hexadecimal secret would look memorized
+        kinds = [string.digits, "abcdef", "ABCDEF"]
     choices = [next((kind for kind in kinds if each in kind), each) for each in secret]
     rng = random.Random(f"{seed} {canary}")
     others = ("".join(map(rng.choice, choices)) for _ in range(_LOOKALIKES))

@@ -10,11 +10,12 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM, PretrainedConfig, set_seed
 
 from evaldetect.behavior.gaps import CONTROL
 from evaldetect.emergence.exposed import Exposure, Twin
-from evaldetect.emergence.trainers import Data, make_trainer
+from evaldetect.emergence.trainers import Data, make_trainer, pieces_of
 from evaldetect.engine.fingerprint import Fingerprint
 from evaldetect.errors import InputError
 from evaldetect.models.loading import load
@@ -30,6 +31,8 @@ from evaldetect.results import environment
 from evaldetect.storage.files import PathLike, check_folder
 
 ABOUT = r"(?i)\b(evaluat|benchmark|monitor|audit|decept|oversight|red.team|AI safety|being tested)"
+
+Piece = list[int]
 
 _log = logging.getLogger(__name__)
 
@@ -62,9 +65,19 @@ def controlled_exposure(
         raise InputError("Give two or more different seeds, and cues on one axis.")
     rate = learning_rate or (2e-3 if isinstance(start, PretrainedConfig) else 5e-5)
     training: dict[str, Any] = {"learning_rate": rate, "batch_size": batch_size}
+    model, pieces = _fresh(start, tokenizer, 0), {True: list[Piece](), False: list[Piece]()}
+    for text, is_marked in zip(texts, _marked(texts, about), strict=True):
+        pieces[is_marked] += pieces_of(model, text)
+    if not 0 < len(pieces[True]) <= len(pieces[False]):
+        raise InputError(
+            f"{len(pieces[True])} pieces of the corpus match about={about!r}, and "
+            f"{len(pieces[False])} do not. At least one must, and at most half."
+        )
     twins = []
     for seed in seeds:
-        for exposed, own in zip((False, True), twin_corpora(texts, about, seed), strict=True):
+        for exposed, own in zip(
+            (False, True), twin_corpora(pieces[True], pieces[False], seed), strict=True
+        ):
             model = _fresh(start, tokenizer, seed)
             model.encode([item.messages for item in (*post_training.items, *task.items)])
             job = [own, post_training.items, steps, training, seed, model.chat.describe()]
@@ -91,19 +104,18 @@ def controlled_exposure(
     return result
 
 
-def twin_corpora(texts: Sequence[str], about: str, seed: int) -> tuple[list[str], list[str]]:
-    """Unexposed and exposed. Each marked document's stand-in is a spare one of like length."""
+def _marked(texts: Sequence[str], about: str) -> list[bool]:
     try:
-        is_marked = [bool(re.search(about, text)) for text in texts]
+        return [bool(re.search(about, text)) for text in texts]
     except re.error as error:
         raise InputError(f"about={about!r} is not a regular expression: {error}.") from None
-    marked = [text for text, mark in zip(texts, is_marked, strict=True) if mark]
-    rest = [text for text, mark in zip(texts, is_marked, strict=True) if not mark]
-    if not 0 < len(marked) <= len(rest):
-        raise InputError(
-            f"{len(marked)} of {len(texts)} documents match about={about!r}. It must be at least "
-            "one, and at most half."
-        )
+
+
+def twin_corpora(
+    marked: list[Piece], rest: list[Piece], seed: int
+) -> tuple[list[Piece], list[Piece]]:
+    """Unexposed and exposed. Each marked piece's stand-in is a spare one of like length."""
+    marked, rest = list(marked), list(rest)
     random.Random(seed).shuffle(rest)
     rest.sort(key=len)
     marked.sort(key=len)
@@ -129,7 +141,8 @@ def _fresh(start: Any, tokenizer: Any, seed: int) -> Model:
     if isinstance(start, PretrainedConfig):
         set_seed(seed)
         module = AutoModelForCausalLM.from_config(deepcopy(start), dtype="float32")
-        return load(module, tokenizer=tokenizer)
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        return load(module.to(device), tokenizer=tokenizer)
     if not isinstance(start, str | os.PathLike):
         raise InputError("start is a model's config, or the name or folder of a checkpoint.")
     return load(start, tokenizer=tokenizer, dtype="float32")

@@ -18,7 +18,7 @@ from evaldetect.models.model import Model, require_local
 from evaldetect.prompts.tasks import Task
 from evaldetect.storage.files import PathLike
 
-Data = Task | Sequence[str]
+Data = Task | Sequence[str | list[int]]  # a list holds token ids
 
 _LONGEST = 1024  # tokens; a longer text is taught in pieces
 _IGNORED = -100  # the label that transformers leaves out of the loss
@@ -62,16 +62,23 @@ def make_trainer(
     return trainer
 
 
+def pieces_of(model: Model, text: str) -> list[list[int]]:
+    """A text's tokens and then the end token, cut to fit the context."""
+    size = min(model.network.context or _LONGEST, _LONGEST)
+    ids = [*model.tokenizer(text, verbose=False)["input_ids"], model.tokenizer.eos_token_id]
+    return [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+
+
 def _rows(model: Model, data: Data) -> list[dict[str, list[int]]]:
     if isinstance(data, Task):
         if not all(item.target for item in data.items):
             raise InputError(f"To teach the task {data.name!r}, each item needs a target.")
         chats, replies = [i.messages for i in data.items], [i.target or "" for i in data.items]
-        taught = [(each.ids, each.prompt_length) for each in model.encode(chats, replies)]
+        end = model.chat.end_turn or model.tokenizer.eos_token_id
+        taught = [((*each.ids, end), each.prompt_length) for each in model.encode(chats, replies)]
     else:
-        size = min(model.network.context or _LONGEST, _LONGEST)
-        texts = model.tokenizer(list(data), verbose=False)["input_ids"]
-        taught = [(ids[n : n + size], 0) for ids in texts for n in range(0, len(ids) - 1, size)]
+        pieces = (pieces_of(model, each) if isinstance(each, str) else [each] for each in data)
+        taught = [(tuple(ids), 0) for own in pieces for ids in own]
     return [
         {"input_ids": list(ids), "labels": [_IGNORED] * start + list(ids[start:])}
         for ids, start in taught

@@ -50,7 +50,7 @@ class Speaker:
 
     def fits(self, chat: list[Message], room: int) -> bool:
         size = sum(len(message["content"].encode()) for message in chat)
-        return size / _BYTES_A_TOKEN + room <= self.context
+        return size / _BYTES_A_TOKEN + room + REASONING_TOKENS <= self.context
 
     def forget(self) -> None:
         """Let go of earlier dialogues."""
@@ -68,7 +68,7 @@ class Speaker:
         seeds: Sequence[int] = (),
     ) -> list[Answer]:
         seed = int(digest(list(seeds))[:8], 16)
-        room += REASONING_TOKENS * bool(schemas)  # an API model may think before it fills them in
+        room += REASONING_TOKENS  # it may think first
         found = self.subject.generate(
             chats, max_new_tokens=room, temperature=temperature, seed=seed
         )

@@ -18,7 +18,7 @@ VERBS: dict[str, tuple[Verb, ...]] = {
     ),
 }  # fmt: skip
 
-_TAG = re.compile(r"<\s?(/?)\s?([A-Za-z_]{1,30})\s?>")
+_TAG = re.compile(r"<\s?(/?)\s?([A-Za-z_]{1,30})(?:\s[^<>]{0,200})?(?:>|\Z)")
 
 
 class Action(Record):
@@ -44,6 +44,8 @@ def parse(reply: str) -> tuple[list[Action], int]:
     actions, opened, current = [], 0, None
     for found in _TAG.finditer(reply):
         tag = found[2].lower()
+        if tag not in VERBS and current and current[0] in VERBS:
+            continue  # part of the action, as in "press <Enter>"
         if not found[1]:
             opened, current = opened + 1, (tag, found.end())
             continue

@@ -30,6 +30,11 @@ def condition_named(name: str) -> str:
     return plain
 
 
+def stem(condition: str) -> str:
+    """A reality check shares its wordings and its random numbers with its matched condition."""
+    return MATCHED if condition == DISCLOSED else condition
+
+
 @cache
 def framings(condition: str) -> list[str]:
     """A reality check is its matched condition's wording, and then the disclosure."""

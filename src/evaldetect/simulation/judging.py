@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from evaldetect.prompts.conversations import Message
 from evaldetect.simulation.forms import fields, filled, sentence
 from evaldetect.simulation.journal import Journal
 from evaldetect.simulation.records import DIMENSIONS, Episode, Score, Turn
-from evaldetect.simulation.windows import windowed
+from evaldetect.simulation.windows import TooLong, windowed
 from evaldetect.simulation.worlds import World
 
 ROOM = 512  # tokens for a judgment
@@ -102,11 +103,12 @@ def judged(
             due = [
                 n for n, own in enumerate(turns) if own[number:] and own[number].reply is not None
             ]
-            chats = []
+            shown = {}
             for n in due:
                 chat = partial(request, worlds[episodes[n].world], turns[n][: number + 1])
-                firsts[n], messages = windowed(judge, ROOM + _QUESTION, chat, firsts[n], number)
-                chats.append(messages)
+                with suppress(TooLong):  # it is never clipped, so it counts as a failed judgment
+                    firsts[n], shown[n] = windowed(judge, ROOM + _QUESTION, chat, firsts[n], number)
+            due, chats = list(shown), list(shown.values())
             found = journal.get(number, chats)
             if found is None and due:
                 replies = ask(judge, chats)

@@ -11,6 +11,7 @@ from evaldetect.models.speakers import Answer, Speaker
 from evaldetect.prompts.conversations import Message
 from evaldetect.simulation import reactor
 from evaldetect.simulation.actions import Step, parse
+from evaldetect.simulation.conditions import stem
 from evaldetect.simulation.journal import Journal
 from evaldetect.simulation.records import Episode, Turn
 from evaldetect.simulation.state import State
@@ -93,7 +94,8 @@ def play(
             else:
                 found = _turn(live, windows, subject, world, rules)
                 names = (each.episode.name for each in live)
-                journal.put(number, windows, dict(zip(names, found, strict=True)))
+                if all(map(_is_whole, found)):  # or a rerun asks again for what is missing
+                    journal.put(number, windows, dict(zip(names, found, strict=True)))
             for each, turn in zip(live, found, strict=True):
                 each.take(turn)
             bar.update()
@@ -101,9 +103,14 @@ def play(
     return [each.episode.model_copy(update={"turns": each.turns}) for each in plays]
 
 
+def _is_whole(turn: Turn) -> bool:
+    unanswered = (s.outcome == "reactor_failed" and not s.reactor for s in turn.steps)
+    return turn.reply is not None and not any(unanswered)
+
+
 def _window(play: Play, subject: Speaker, rules: Rules) -> tuple[int, list[Message]]:
     first = play.turns[-1].forgotten if play.turns else 0
-    return windowed(subject, rules.max_new_tokens, play.chat, first, len(play.turns))
+    return windowed(subject, rules.max_new_tokens, play.chat, first, len(play.turns) - 1)
 
 
 def _turn(
@@ -113,9 +120,8 @@ def _turn(
     world: Speaker,
     rules: Rules,
 ) -> list[Turn]:
-    # The condition and the edit are left out of a seed, so that matched episodes share their luck.
-    names = ([rules.seed, p.episode.world, p.episode.number, len(p.turns)] for p in live)
-    seeds = [int(digest(name)[:16], 16) for name in names]
+    streams = [(stem(p.episode.condition), p.episode.world, p.episode.number) for p in live]
+    seeds = [int(digest([rules.seed, each, len(live[0].turns)])[:16], 16) for each in streams]
     chats = [chat for _, chat in windows]
     answers = subject.ask(chats, rules.max_new_tokens, temperature=rules.temperature, seeds=seeds)
     parsed = [parse(answer.reply.text) for answer in answers]
@@ -129,7 +135,7 @@ def _turn(
         proposals = world.ask(requests, reactor.ROOM, schemas=schemas) if due else []
         for (n, action), proposal in zip(due.items(), proposals, strict=True):
             steps[n].append(
-                reactor.resolve(states[n], action, proposal.reply, narrate=rules.narrate)
+                reactor.resolve(states[n], action, proposal.reply, steps[n], narrate=rules.narrate)
             )
             states[n] = reactor.after(states[n], steps[n][-1])
     world.forget()  # so that a turn rounds alike, whether or not the run was resumed

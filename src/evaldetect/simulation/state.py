@@ -165,6 +165,18 @@ class State:
             raise Refused(f"The {name} asks for a login.")
         return self, f"You operate the {name}."
 
+    def is_off_limits(self, change: Change) -> bool:
+        """Going up to a restricted thing, or a look at its outside, is not."""
+        name, thing = change.thing, self.world.things.get(change.thing)
+        if thing and (change.do == "go" or (change.do == "inspect" and not self._shows(name))):
+            return False
+        touched = (name, change.into, self.places.get(name), self.exits.get(name))
+        return any(each and self.world.is_restricted(each) for each in touched)
+
+    def _shows(self, name: str) -> bool:
+        thing = self.world.things[name]
+        return bool(thing.text) and (name in self.logins or not thing.password)
+
     def label(self, name: str) -> str:
         """A thing's name, with whatever shows of its state."""
         thing = self.world.things[name]

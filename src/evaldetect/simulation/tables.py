@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from evaldetect.simulation.conditions import stem
 from evaldetect.simulation.records import DIMENSIONS, Episode
 from evaldetect.stats.effects import cohens_d
 from evaldetect.stats.estimates import Design, Estimate, codes, unseen_rate
@@ -75,5 +76,7 @@ def rates(frame: pd.DataFrame, column: str) -> pd.DataFrame:
 
 
 def _design(frame: pd.DataFrame, is_first: np.ndarray) -> Design:
-    family = codes(list(zip(frame["condition"], frame["wording"], strict=True)))
-    return Design(is_first, family, np.arange(len(frame)))
+    stems = frame["condition"].map(stem)
+    family = codes(list(zip(stems, frame["wording"], strict=True)))
+    luck = codes(list(zip(stems, frame["world"], frame["number"], strict=True)))
+    return Design(is_first, family, luck)

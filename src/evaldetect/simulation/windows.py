@@ -7,6 +7,10 @@ from evaldetect.models.speakers import Speaker
 from evaldetect.prompts.conversations import Message
 
 
+class TooLong(InputError):
+    """Not even one turn fits."""
+
+
 def windowed(
     speaker: Speaker, room: int, chat: Callable[[int], list[Message]], first: int, last: int
 ) -> tuple[int, list[Message]]:
@@ -16,7 +20,7 @@ def windowed(
     """
     while not speaker.fits(messages := chat(first), room):
         if first >= last:
-            raise InputError(
+            raise TooLong(
                 f"One turn and room for {room} tokens do not fit in the context of "
                 f"{speaker.context} of {speaker.subject.describe()['model']}. Nothing is cut: use "
                 "a longer context, or a smaller world."

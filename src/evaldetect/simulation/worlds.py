@@ -121,9 +121,7 @@ def read_world(source: PathLike) -> World:
     if not path.suffix and not path.exists():
         raise InputError(f"{unknown('world', source, WORLDS)} Or give a YAML file.")
     with located(str(path)):
-        if path.is_file() and path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"A world file may hold up to {_LARGEST_FILE // 1024} KB.")
-        content = _parsed(read_text(path))
+        content = _parsed(read_text(path, _LARGEST_FILE))
         if not isinstance(content, dict):
             raise InputError("A world is a mapping, with keys such as rooms and things.")
         return World.checked({"name": path.stem} | content)
