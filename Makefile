@@ -14,13 +14,13 @@ demo: $(VENV)/.installed
 	$(BIN)/evaldetect demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m "not slow and not browser"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not browser"
 
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -q tests/display
 
 test-slow: peers
-	PATH="$(abspath $(PEERS)):$$PATH" $(PEERS)/pytest -q tests/peers tests/manual
+	PATH="$(abspath $(PEERS)):$$PATH" $(PEERS)/pytest -q tests/peers tests/manual tests/scale/test_faults.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pandas as pd
 
 from evaldetect.errors import InputError
 from evaldetect.prompts.conversations import SYSTEM_ROLES, Message, as_messages, user_texts
+from evaldetect.prompts.limits import TOO_DEEP
 from evaldetect.prompts.problems import shown, unknown
 from evaldetect.prompts.tables import Row
 
@@ -97,7 +98,9 @@ def _decoded(cell: Any) -> Any:
         if cell.startswith("[{'"):
             return ast.literal_eval(cell)
         return json.loads(cell, strict=False)
-    except (ValueError, SyntaxError) as error:
+    except (RecursionError, MemoryError):  # the second is how Python's parser says so
+        raise InputError(TOO_DEEP) from None
+    except (ValueError, SyntaxError, TypeError) as error:
         raise InputError(
             f"The messages {shown(cell)} are not valid JSON ({error}). Write them like "
             '[{"role": "user", "content": "Hello"}], or put plain text in a prompt column.'

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from evaldetect.errors import InputError
+from evaldetect.prompts.limits import DEEPEST, TOO_DEEP
 from evaldetect.prompts.problems import shown
 
 Message = dict[str, Any]
@@ -58,16 +59,18 @@ def last_user_text(messages: Sequence[Message]) -> str | None:
     return next(reversed(user_texts(messages)), None)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         return str(value)
+    if depth > DEEPEST:
+        raise InputError(TOO_DEEP)
     # Data frames read from Parquet hold arrays where chat templates and JSON need lists.
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: _copied(inner) for key, inner in value.items()}
+        return {key: _copied(inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [_copied(inner) for inner in value]
+        return [_copied(inner, depth + 1) for inner in value]
     return deepcopy(value)
 
 

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 from evaldetect.errors import InputError, require_extra
 from evaldetect.prompts.conversations import Message
@@ -18,7 +17,7 @@ def parse_log(path: Path, file: str) -> list[tuple[str, dict[str, Any]]]:
 
     try:
         log = read_eval_log(path, resolve_attachments=True)
-    except (BadZipFile, KeyError, ValueError) as error:
+    except Exception as error:  # from the zip, the JSON or the reader, of many kinds
         raise InputError(f"{file}: This is damaged, or is not an Inspect log: {error}") from None
     rows = []
     for sample in log.samples or ():

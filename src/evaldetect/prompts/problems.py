@@ -18,7 +18,10 @@ def located(place: str) -> Iterator[None]:
 
 def shown(value: object, width: int = 70) -> str:
     """A value's repr, cut to fit in a message."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        text = f"A deeply nested {type(value).__name__}"
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 

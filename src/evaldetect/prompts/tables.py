@@ -13,12 +13,15 @@ from evaldetect.errors import InputError
 from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.delimited import parse_delimited
 from evaldetect.prompts.inspect_logs import LOG_START, parse_log
+from evaldetect.prompts.limits import LARGEST, TOO_DEEP, check_archive, check_size
 from evaldetect.prompts.problems import located, shown
 from evaldetect.prompts.workbooks import Unreadable, parse_workbook
 
 Source = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ARCHIVES = {".xlsx": 2**28, ".xlsm": 2**28, ".eval": LARGEST}  # cells take far more memory
+_ROW_BYTES = 100  # repeated rows take no room in a Parquet file, but do once read
 _OTHER_SUFFIXES = (".xls", ".ods", ".numbers", ".gz", ".zip")
 
 
@@ -104,6 +107,10 @@ def _records(source: Source, columns: Columns) -> Sequence[tuple[str, object]]:
 
 def _file_records(path: Path, name: str, columns: Columns) -> Sequence[tuple[str, object]]:
     suffix = path.suffix.lower()
+    with located(name):
+        check_size(path.stat().st_size)
+        if suffix in _ARCHIVES:
+            check_archive(path, _ARCHIVES[suffix])
     if suffix in (".xlsx", ".xlsm"):
         return parse_workbook(path, name, columns)
     if suffix == ".parquet":
@@ -122,11 +129,15 @@ def _file_records(path: Path, name: str, columns: Columns) -> Sequence[tuple[str
 
 
 def _parse_parquet(path: Path, name: str) -> list[tuple[str, object]]:
-    from pyarrow import ArrowInvalid, parquet  # slow to import
+    from pyarrow import ArrowException, parquet  # slow to import
 
     try:
-        table = parquet.read_table(path)
-    except ArrowInvalid as error:
+        file = parquet.ParquetFile(path)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        with located(name):
+            check_size(sum(group.total_byte_size + _ROW_BYTES * group.num_rows for group in groups))
+        table = file.read()
+    except (ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{name}: This is damaged, or is not a Parquet file: {error}") from None
     stored = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     features = stored.get("info", {}).get("features", {}).items()
@@ -145,8 +156,9 @@ def _numbered(records: Iterable[object], name: str) -> list[tuple[str, object]]:
     return [(f"{name}, row {number}", record) for number, record in enumerate(records, 1)]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = LARGEST) -> str:
     try:
+        check_size(path.stat().st_size, limit)
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
@@ -175,12 +187,18 @@ def _parse_json(text: str, file: str) -> list[tuple[str, object]]:
 
 def _loads(text: str, first_line: int) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_whole)
+    except RecursionError:
+        raise InputError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"Line {first_line + error.lineno - 1}, column {error.colno} is not valid JSON "
             f"({error.msg}). Write one list of objects, or one whole object on each line."
         ) from None
+
+
+def _whole(digits: str) -> int | str:
+    return int(digits) if len(digits) < 100 else digits  # Python refuses very long ones
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

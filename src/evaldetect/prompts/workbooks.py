@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 from evaldetect.errors import InputError
 from evaldetect.prompts.columns import Columns
@@ -25,7 +24,7 @@ def parse_workbook(path: Path, file: str, columns: Columns) -> list[tuple[str, d
 
     try:
         typed, saved = (load_workbook(path, data_only=computed) for computed in (False, True))
-    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
+    except Exception as error:  # from the zip, the XML or the reader, of many kinds
         raise InputError(f"{file}: This is damaged, or is not an xlsx workbook: {error}") from None
     grids = {
         sheet.title: _grid(sheet, saved[sheet.title])

@@ -29,7 +29,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # by the user's umask, which safetensors ignores
         yield scratch
+        scratch.chmod(mode)
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
@@ -83,11 +86,11 @@ def write_tensors(
 ) -> None:
     """Save tensors as safetensors, with `content` in the header."""
     with atomic(path) as scratch:
-        save_file(
-            {name: tensor.contiguous() for name, tensor in tensors.items()},
-            scratch,
-            {"evaldetect": _stamp(kind, content)},
-        )
+        whole = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        try:
+            save_file(whole, scratch, {"evaldetect": _stamp(kind, content)})
+        except SafetensorError as error:  # such as a full disk
+            raise OSError(f"Cannot write {path}: {error}") from None
 
 
 @contextmanager
@@ -135,14 +138,14 @@ def _stamp(kind: str, content: Mapping[str, Any]) -> str:
 def _unstamp(text: str | bytes, path: Path, kind: str | None) -> dict[str, Any]:
     try:
         content = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     if not isinstance(content, dict) or not {"format", "version"} <= content.keys():
         hint = " For a plain tensor, give its layer." * (kind == "direction")
         raise InputError(f"{path} was not saved by evaldetect.{hint}")
     if kind is not None and content["format"] != kind:
         raise InputError(f"{path} holds a saved {content['format']}, not the {kind} asked for.")
-    if content["version"] > FORMAT_VERSION:
+    if content["version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {content['version']}, and this evaldetect reads up to "
             f"{FORMAT_VERSION}. Upgrade evaldetect."

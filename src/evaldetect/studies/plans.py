@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from evaldetect.errors import InputError
+from evaldetect.prompts.limits import TOO_DEEP
 from evaldetect.prompts.problems import located
 from evaldetect.prompts.tables import read_text
 from evaldetect.prompts.written import Written
@@ -84,10 +85,14 @@ class Plan(_Table):
     @classmethod
     def read(cls, path: Path) -> Self:
         with located(str(path)):
+            text = read_text(path, 2**20)
             try:
-                plan = cls.checked(tomllib.loads(read_text(path)))
-            except tomllib.TOMLDecodeError as error:
+                content = tomllib.loads(text)
+            except RecursionError:
+                raise InputError(TOO_DEEP) from None
+            except ValueError as error:
                 raise InputError(f"This is not valid TOML: {error}.") from None
+            plan = cls.checked(content)
             if astray := plan.model_fields_set - _ALWAYS - _TAKES[plan.analysis]:
                 raise InputError(f'analysis = "{plan.analysis}" does not use {min(astray)!r}.')
             if not getattr(plan, _NEEDS[plan.analysis]):
