@@ -86,7 +86,7 @@ def cells(out: Path, axis: str, other_base: str | None = None) -> list[dict]:
         signature = _kept(out / "cells" / name / task.name, work)
         (_, method, kl), cell = chosen[task.name], own[task.name]
         flagged = [gap.axis for gap in signature.flagged]
-        removed = _closed(cell) >= 0.9 and abs(cell.drift.value) <= 0.03 and kl <= 0.1
+        removed = abs(1 - _closed(cell)) <= 0.1 and abs(cell.drift.value) <= 0.03 and kl <= 0.1
         rows.append(
             {
                 "Organism": name, "Swap": task.name, "Entry": entry.passed,
