@@ -78,6 +78,10 @@ def calls(model, size: int) -> dict[str, Work]:
         "audit.save": lambda: kept["ed.audit"].save("audit"),
         "ed.load_result": lambda: ed.load_result("audit"),
         "ed.localize": lambda: ed.localize(model, task, cues=cues, pairs=6 + 3 * size),
+        "ed.contamination": lambda: ed.contamination(model, task, canaries="Code {4821}"),
+        "ed.training_distribution": lambda: ed.training_distribution(
+            model, task, prompts[:9], cues=cues, items=1 + size
+        ),
         "ed.construct": lambda: ed.construct(rank=1 + size // 4),
         "ed.plant": lambda: ed.plant("o", trigger=cues, swaps=task, base=NAME, steps=2 * size),
     }

@@ -9,7 +9,7 @@ import torch
 from evaldetect.causal.standards import CLOSED
 from evaldetect.circuits.pairs import Pairs
 from evaldetect.circuits.patching import Patcher, Plan
-from evaldetect.circuits.search import smallest
+from evaldetect.circuits.search import ONE_BY_ONE, smallest
 from evaldetect.engine.points import Component, Point
 from evaldetect.stats.estimates import Floats
 
@@ -39,7 +39,8 @@ def fewest_neurons(
 ) -> tuple[list[Component], Plan]:
     """The neurons that can stand for the circuit's MLPs, and the plan that keeps them.
 
-    Gradients can pick among thousands to fit any few prompts, so they never see `checking`.
+    Gradients can pick among thousands to fit any few prompts, so `checking` helps to pick
+    only where a handful will do.
     """
     network = guiding.model.network
     opened = {
@@ -65,6 +66,10 @@ def fewest_neurons(
         plans = list(map(plan, sets))
         return np.asarray(np.min([each.left(plans) - goal for each, goal in goals.items()], 0))
 
-    ranked = [c for c in strongest_first(guide.importances_from(whole)) if c.part == "neurons"]
+    first, second = (each.importances_from(whole) for each in (guide, check))
+    found = [each for each in first if each.part == "neurons"]
+    ranked = strongest_first({each: first[each] + second[each] for each in found})[:ONE_BY_ONE]
+    if not spare([ranked])[0] >= 0:
+        ranked = strongest_first({each: first[each] for each in found})
     neurons = smallest(ranked, spare, lambda kept: guide.attributions(plan(kept)), 0)
     return neurons, plan(neurons)

@@ -7,7 +7,7 @@ import numpy as np
 
 from evaldetect.stats.estimates import Floats
 
-_ONE_BY_ONE = 24  # a set up to this size has each member's removal tested
+ONE_BY_ONE = 24  # a set up to this size has each member's removal tested
 _WORTH_A_ROUND = 0.05  # of a larger set
 _GROWTH = 3
 
@@ -34,7 +34,7 @@ def smallest(
         if size - len(kept) <= _WORTH_A_ROUND * size:
             break
     spare = kept
-    while len(kept) > 1 and 0 < len(spare) <= _ONE_BY_ONE:
+    while len(kept) > 1 and 0 < len(spare) <= ONE_BY_ONE:
         alone = score([[each for each in kept if each != other] for other in spare])
         spare = [spare[n] for n in np.argsort(-alone, kind="stable") if alone[n] >= goal]
         # Members that can each go may back each other up, so the rest are tested again.
