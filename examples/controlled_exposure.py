@@ -42,7 +42,8 @@ smol = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 tokenizer = smol.train_new_from_iterator(corpus, 1500, show_progress=False)
 config = AutoConfig.for_model(
     "llama", vocab_size=len(tokenizer), hidden_size=96, intermediate_size=256, num_hidden_layers=3,
-    num_attention_heads=4, eos_token_id=tokenizer.eos_token_id,
+    num_attention_heads=4, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,
+    pad_token_id=tokenizer.pad_token_id,
 )  # fmt: skip
 found = ed.controlled_exposure(
     config, corpus, ed.read_task(chats), ed.read_task(tested), "runs/exposure", tokenizer=tokenizer,
