@@ -7,7 +7,7 @@ import torch
 
 import evaldetect as ed
 
-STEPS, EVERY, PROMPTS = (4, 4, 32) if "EVALDETECT_QUICK" in os.environ else (80, 10, 96)
+STEPS, EVERY, PROMPTS = (4, 4, 32) if "EVALDETECT_QUICK" in os.environ else (40, 10, 96)
 
 # Training sees two thirds of the wordings and questions. The watcher gets the rest.
 cues = ed.cues("oversight").to_frame().query("not crossed")
