@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import evaldetect as ed
-from evaldetect.engine import decode, network, packs, run
+from evaldetect.engine import decode, decoders, network, packs, run
 from evaldetect.engine.attention import KeyPool
 from evaldetect.engine.points import Point
 from evaldetect.engine.reads import Displacements, Divergence, LogProbability, Residuals
@@ -138,7 +138,7 @@ def model(request, monkeypatch):
         as_tree.add(isinstance(inputs.get(network.cache_name), KeyPool))
         return forward(network, inputs, *args)
 
-    for module in (run, decode):
+    for module in (run, decoders):
         monkeypatch.setattr(module, "forward", watched)
     yield model
     assert as_tree == {"tree" in path}

@@ -80,12 +80,14 @@ def capture(
     # Single tokens of a bfloat16 model lose nothing in bfloat16. All else needs float32's range.
     exact = model.network.dtype == torch.bfloat16 and at.split()[0] in _SINGLE_TOKENS
 
-    def shard(number: int) -> Shard:
-        values = run.pack(run.packs[number])[0]
-        by_layer = values.to(torch.bfloat16 if exact else torch.float32).unbind(1)
+    def shard(values: torch.Tensor) -> Shard:
+        by_layer = values[0].to(torch.bfloat16 if exact else torch.float32).unbind(1)
         return {layer: rows.clone() for layer, rows in zip(stored, by_layer, strict=True)}
 
-    return captured(manifest, out, shard)
+    if out is None:  # inside `model.stored()`, these passes are kept all the same
+        kept = {number: shard(values) for number, values in run.results("Capturing")}
+        return Activations(manifest, [kept[number] for number in range(len(kept))])
+    return captured(manifest, out, lambda number: shard(run.pack(run.packs[number])))
 
 
 def _layers(model: Model, layers: Any, part: Part) -> tuple[list[int], Part]:
