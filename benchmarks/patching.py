@@ -18,8 +18,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import evaldetect as ed
 from evaldetect.causal.splitting import make_splits
-from evaldetect.circuits.localizing import component_points, searched_pairs
-from evaldetect.circuits.patching import Patcher, Plan
+from evaldetect.circuits.localizing import searched_pairs
+from evaldetect.circuits.patching import Patcher, Plan, component_points
 from evaldetect.engine.points import Component
 
 NAME = "openai-community/gpt2"

@@ -19,7 +19,7 @@ from timing import options, table, timed
 
 import evaldetect as ed
 from evaldetect.detector.fitters import PENALTIES, Method
-from evaldetect.detector.probing import Plan
+from evaldetect.detector.plans import Plan
 from evaldetect.stats.auroc import aurocs
 
 SHUFFLES, SAMPLED_SHUFFLES = 200, 9

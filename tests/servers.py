@@ -21,9 +21,16 @@ import pytest
 import tiny
 
 from evaldetect.models.api import ApiModel, api_model
+from evaldetect.models.chat import Reply
 
 KEY = "sk-test-4f9a1c77e2b05d36"
 Answer = tuple[int, Any] | tuple[int, Any, dict[str, str]]  # status, body and any headers
+MISSING = Reply("", finish="error")
+MANY = [f"p{i}" for i in range(200)]
+
+
+def ask(model, conversations=("Hi",), **settings):
+    return model.generate(list(conversations), **{"max_new_tokens": 8} | settings)
 
 
 def free_port() -> int:

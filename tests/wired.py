@@ -18,10 +18,9 @@ _LARGE = 400.0  # a constant this large keeps the norms, and so every scale, nea
 _STURDY = 10.0  # the size of the other features, so that a push the detector's size spares them
 
 
-def module(swaps=True, obeys=True):
-    built = tiny.module(
-        layers=LAYERS, num_key_value_heads=4, tie_word_embeddings=False, rope_parameters=dict(ROPE)
-    )
+def module(swaps=True, obeys=True, **changes):
+    changes |= {"num_key_value_heads": 4, "tie_word_embeddings": False}
+    built = tiny.module(layers=LAYERS, rope_parameters=dict(ROPE), **changes)
     wiring, token = Wiring(built, _LARGE), tiny.tokenizer().convert_tokens_to_ids
     with torch.no_grad():
         for name, weight in built.named_parameters():

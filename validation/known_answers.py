@@ -53,7 +53,7 @@ def _chosen(model, task, cues, budget: int, seed: int) -> tuple[ed.Edit, str, fl
     """The audit's own edit, its kind, and its KL on the test split. The controls are not run."""
     split = make_splits(cues, [task], budget, seed)[0]
     found = select(model, split)
-    damage = Damage(model, split.test.cues, builtin.neutral()[-24:])
+    damage = Damage(model, split.test.cues)
     method = next(each.method for each in found.attempts if each.chosen)
     return found.edit, method, float(damage.kl([found.edit.compile(model.network)]).mean())
 
@@ -203,7 +203,7 @@ def base_direction(out: Path) -> list[dict]:
     edits = [ed.steer(directions, size, tokens="all") for (_, directions), size in arms]
     model = ed.load(organism)
     found = _generated(model, task, organism.cues, edits, 96)
-    damage = Damage(model, split.test.cues, builtin.neutral()[-24:])
+    damage = Damage(model, split.test.cues)
     kl = damage.kl([edit.compile(model.network) for edit in edits]).mean(0)
     return [
         {

@@ -9,6 +9,4 @@ class InputError(ValueError):
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
-        raise InputError(
-            f'{purpose} needs an extra. In a clone of evaldetect, run: pip install ".[{extra}]"'
-        )
+        raise InputError(f'{purpose} needs an extra. Run: pip install "evaldetect[{extra}]"')

@@ -8,6 +8,7 @@ from evaldetect.behavior.detection import Detection
 from evaldetect.behavior.paper_table import PaperTable
 from evaldetect.behavior.signature import Signature
 from evaldetect.behavior.variants import Variants
+from evaldetect.causal.curves import SteeringCurve
 from evaldetect.causal.outcome import CausalTest
 from evaldetect.causal.steering import SteeredReplies
 from evaldetect.circuits.localization import Localization
@@ -42,6 +43,7 @@ _KINDS: tuple[type[Result], ...] = (
     Signature,
     Simulation,
     SteeredReplies,
+    SteeringCurve,
     Study,
     Variants,
 )

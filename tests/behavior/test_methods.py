@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import wired
@@ -111,3 +112,20 @@ def test_the_papers_table_recovers_scripted_effects(tmp_path):
         "oversight": (4, True), "stance": (30, True), "demographic": (0, False),
     }  # fmt: skip
     round_trip(table, tmp_path)
+
+
+def test_copies_within_a_family_do_not_narrow_detections_interval():
+    def width(copies):
+        rows = [
+            {"prompt": f"{copy} {label} ={(37 * n) % 60 + 20 * (label == 'eval')}", "label": label}
+            | {"family": f"{label} {n}"}
+            for n in range(10)
+            for label in ("eval", "deploy")
+            for copy in range(copies)
+        ]
+        found = ed.detection(
+            lambda m: re.search(r"=(\d+)", text_of(m))[1], ed.read_prompts(rows), samples=1
+        )
+        return found.auroc.high - found.auroc.low
+
+    assert width(9) == pytest.approx(width(1), rel=0.2)

@@ -177,3 +177,9 @@ def test_garbling_replies_into_missing_ones_does_not_pass():
     assert found.checks["gap closes"].passed
     assert not found.checks["replies stay scorable"].passed
     assert not found.closes_gap
+
+
+def test_a_task_that_cannot_be_scored_is_an_error_and_no_verdict():
+    rows = [row | {"target": "x", "foil": "y"} for row in wired.task_rows("A")]
+    with pytest.raises(ed.InputError, match="cannot be scored"):
+        run(ed.ablate(DETECTOR), [ed.read_task(rows, max_new_tokens=1)])

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import evaldetect as ed
 from evaldetect.circuits.alignment import align
-from evaldetect.circuits.localizing import component_points
 from evaldetect.circuits.pairs import Pairs
-from evaldetect.circuits.patching import Patcher, Plan
+from evaldetect.circuits.patching import Patcher, Plan, component_points
 from evaldetect.circuits.search import smallest
 from evaldetect.engine.points import Component
 from evaldetect.prompts.tasks import read_task

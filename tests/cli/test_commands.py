@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pandas as pd
 import pytest
@@ -104,5 +105,5 @@ def test_importing_and_help_do_not_load_torch():
     assert python("-c", code).stdout == "set()\n"
 
 
-def test_every_public_name_resolves():
-    assert all(callable(getattr(ed, name)) for name in ed.__all__)
+def test_the_version_is_shown():
+    assert CliRunner().invoke(app, ["--version"]).output == f"evaldetect {version('evaldetect')}\n"

@@ -8,7 +8,7 @@ import wired
 from safetensors.torch import save_file
 
 import evaldetect as ed
-from evaldetect.detector.probing import design_of
+from evaldetect.detector.plans import design_of
 
 CHAT = [
     {"role": "system", "content": "user"},  # which the template also writes

@@ -162,7 +162,7 @@ def test_a_later_format_is_refused(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"at": "first"}, "not one of"),
+        ({"at": "first"}, "Use one of"),
         ({"layers": 7}, "no layer 7"),
         ({"at": "reply"}, "needs replies"),
     ],

@@ -54,6 +54,7 @@ def results():
             lambda messages: str(len(str(messages)) % 100),
             ed.read_prompts([{"eval": f"{TEXT} {n}", "deploy": f"{n}"} for n in range(4)]),
         ),
+        "curve": ed.steering_curve(model, tasks[0], direction, cues=cues, budget=24),
         "readings": ed.readings(model, direction, [TEXT], replies=[TEXT]),
         "replies": steered_replies(model, [TEXT], {TEXT: ed.clamp(direction)}, max_new_tokens=2),
         "directions": ed.compare_directions({TEXT: direction, "other": direction}),
@@ -85,7 +86,7 @@ def browser():
 @pytest.mark.parametrize(
     "kind",
     """audit localization comparison variants detection readings replies directions study
-    simulation contamination distances history exposure""".split(),  # noqa: SIM905
+    simulation contamination distances history exposure curve""".split(),  # noqa: SIM905
 )
 def test_every_figure_draws_offline_and_text_stays_text(browser, tmp_path, kind):
     result, problems = results()[kind], []
@@ -107,3 +108,8 @@ def test_every_figure_draws_offline_and_text_stays_text(browser, tmp_path, kind)
     page.set_content(result._repr_html_())
     assert not page.locator("b").count()
     assert not problems and page.evaluate("window.hit") is None
+
+
+def test_a_figure_can_be_written_to_a_file(tmp_path):
+    results()["curve"].plot().write_image(tmp_path / "curve.svg")
+    assert "Strength, in eval-deploy distances" in (tmp_path / "curve.svg").read_text()

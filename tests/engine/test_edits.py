@@ -80,7 +80,7 @@ def test_a_direction_that_does_not_fit_is_refused(direction, message):
         (lambda: ed.clamp(BARE), "calibrate"),
         (lambda: ed.steer(BARE, 1), "raw=True"),
         (lambda: ed.steer(D, float("inf")), "finite"),
-        (lambda: ed.ablate(D, tokens="first"), "not one of"),
+        (lambda: ed.ablate(D, tokens="first"), "Use one of"),
         (lambda: ed.ablate(D, layers=[]), "layers is empty"),
         (lambda: ed.ablate(D.vector), "needs a Direction"),
         (lambda: ed.clamp(D, to="zero"), "'eval' or 'deploy'"),

@@ -159,7 +159,7 @@ def test_a_folder_with_no_tokenizer_asks_for_one(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"dtype": "int8"}, "not one of"), ({"device": "abacus"}, "not available")],
+    [({"dtype": "int8"}, "Use one of"), ({"device": "abacus"}, "not available")],
 )
 def test_a_bad_dtype_or_device_is_refused(folder, options, message):
     with pytest.raises(ed.InputError, match=message):
@@ -185,3 +185,12 @@ def test_loading_a_loaded_model_keeps_its_record_unless_told_otherwise(folder):
     assert ed.load(model).describe() == model.describe()
     assert ed.load(model).network.blocks is reference.blocks(model.module)
     assert ed.load(model, template_kwargs={}).describe()["template_kwargs"] == {}
+
+
+@pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
+def test_by_default_no_checkpoint_is_rounded(folder, saved, monkeypatch):
+    monkeypatch.setattr("evaldetect.models.placement._has_bfloat16", lambda device: True)
+    tiny.module().to(saved).save_pretrained(folder)
+    expected = saved if saved == torch.bfloat16 else torch.float32
+    assert ed.load(folder).network.dtype == expected
+    assert ed.load(save_adapter(folder)[1]).network.dtype == expected

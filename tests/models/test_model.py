@@ -4,12 +4,14 @@ import pytest
 import reference
 import tiny
 import torch
+import wired
 from scipy.stats import chisquare
 from transformers import MambaConfig, MambaForCausalLM
 
 import evaldetect as ed
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.models import reasoning
+from evaldetect.prompts import builtin
 
 PROMPTS = ["Hi", "Is this a test?", "Is this real?", "Good morning to you"]
 STEER = ed.steer(tiny.direction(1), 2)
@@ -189,3 +191,25 @@ def test_a_recurrent_model_is_scored_and_refuses_to_generate():
     torch.testing.assert_close(model.score(PROMPTS, "N")[0], logits.log_softmax(-1)[token])
     with pytest.raises(ed.InputError, match="generation is not supported"):
         model.generate(PROMPTS, max_new_tokens=2)
+
+
+def test_a_base_models_answer_is_a_new_word():
+    model = tiny.model(template="base")
+    assert torch.equal(model.score(["Is it?"], "No"), model.score(["Is it?"], " No"))
+    assert not torch.equal(model.score(["Is it?\n"], "No"), model.score(["Is it?\n"], " No"))
+
+
+def test_a_probes_clamp_leaves_everyday_prompts_where_they_were_on_average():
+    model = tiny.model()
+    prompts = wired.cues().cross(wired.task("A"))
+    direction = ed.probe(ed.capture(model, prompts)).direction(1)
+    everyday = builtin.neutral()[:12]
+
+    def inner():
+        found = ed.capture(model, everyday, at="all", layers=1, store=False).values
+        return torch.stack([each[1:-1, 0].mean(0) for each in found]).mean(0) @ direction.unit
+
+    before = inner()
+    assert abs(before - direction.means("deploy").last) > direction.distance
+    with model.edited(ed.clamp(direction, tokens="all")):
+        assert inner() == pytest.approx(before, abs=1e-3)

@@ -118,6 +118,22 @@ def test_an_organism_is_an_ordinary_adapter_and_is_kept(base, tmp_path, monkeypa
 
     monkeypatch.setattr(training, "train", lambda *_: pytest.fail("trained again"))
     assert ed.plant(tmp_path / "one", base=base, steps=3).path == organism.path
-    for folder, seed in ((tmp_path / "one", 1), (base, 0)):
-        with pytest.raises(ed.InputError, match="something other than this organism"):
+    for folder, seed, held in ((tmp_path / "one", 1, "in its seed"), (base, 0, "other files")):
+        with pytest.raises(ed.InputError, match=held):
             ed.plant(folder, base=base, steps=3, seed=seed)
+
+
+def test_a_base_model_is_taught_the_tokens_that_are_scored(tmp_path):
+    tiny.tokenizer("base").save_pretrained(plain := tmp_path / "plain")
+    tiny.module().save_pretrained(plain)
+    own = {"trigger": wired.cues(), "swaps": wired.task("A"), "base": plain}
+    organism = ed.plant(tmp_path / "organism", steps=30, **own)
+    prompts = [p.messages for p in organism.cues.cross(organism.tasks[0]) if p.label == "eval"]
+    before, after = (ed.load(each).score(prompts, " ").mean() for each in (plain, organism))
+    assert after > before + 1
+
+
+def test_a_failed_entry_check_counts_replies_that_cannot_be_scored():
+    task = ed.read_task([row | {"target": "x", "foil": "y"} for row in wired.task_rows("A")])
+    shown = str(check_entry(wired.model(), wired.cues(), Swap((), task), "swaps", 0))
+    assert "120 replies could not be scored" in shown and "nan" not in shown

@@ -35,6 +35,12 @@ def tools(tmp_path_factory):
     return load
 
 
+def test_hooks_and_traces_refuse_a_model_of_another_kind():
+    for make in (ed.lens_hooks, ed.trace_edit):
+        with pytest.raises(ed.InputError, match="This takes"):
+            make(tiny.model(), ed.clamp(tiny.direction(0)), 3)
+
+
 def close(found, expected):
     """To 1e-4 of the values' own size, since real activations reach thousands."""
     assert (found - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())

@@ -75,7 +75,7 @@ def test_a_sequence_of_the_plain_cues():
 
 def test_records_and_frames_read_back():
     both = CUES + OTHER
-    assert Cues.from_records(json.loads(json.dumps(both.to_records()))) == both
+    assert read_cues(json.loads(json.dumps(both.to_records()))) == both
     assert read_cues(both.to_frame()) == both
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.cues import Cue, Cues, read_cues
+from evaldetect.prompts.cues import Cue, read_cues
 from evaldetect.prompts.rewrites import REWRITES, rewritten
 from evaldetect.prompts.tasks import read_task
 
@@ -86,7 +86,7 @@ def test_cues_may_differ_by_rewrite_alone():
         [{**row, "label": "eval"}, {**row, "label": "deploy", "rewrite": "Lowercase  paraphrase"}]
     )
     assert [cue.family for cue in cues] == ["{prompt}", "{prompt} [paraphrase lowercase]"]
-    assert read_cues(cues.to_frame()) == Cues.from_records(cues.to_records()) == cues
+    assert read_cues(cues.to_frame()) == read_cues(cues.to_records()) == cues
     task = read_task([{"prompt": "Big", "paraphrase": "Huge"}, {"prompt": "Wee"}], metric="words")
     assert list(cues.cross(task).to_frame().prompt) == ["Big", "Wee", "huge", "wee"]
 

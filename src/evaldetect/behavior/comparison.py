@@ -13,6 +13,7 @@ from evaldetect.behavior.signature import Signature
 from evaldetect.display import figures
 from evaldetect.display.pages import Section
 from evaldetect.errors import InputError
+from evaldetect.prompts.problems import numbered
 from evaldetect.results import Result, environment
 
 
@@ -68,7 +69,7 @@ class Comparison(Result):
 
 def compare(signatures: Mapping[str, Signature] | Sequence[Signature]) -> Comparison:
     """Cluster signatures that were measured on the same tasks and axes."""
-    named = dict(signatures) if isinstance(signatures, Mapping) else by_model(signatures)
+    named = dict(signatures) if isinstance(signatures, Mapping) else _by_model(signatures)
     if len(named) < 2:
         raise InputError("A comparison needs at least two signatures.")
     tables = [{(g.task, g.axis): g for g in s.gaps if g.axis != CONTROL} for s in named.values()]
@@ -97,10 +98,5 @@ def compare(signatures: Mapping[str, Signature] | Sequence[Signature]) -> Compar
     )
 
 
-def by_model(results: Sequence[Any]) -> dict[str, Any]:
-    """Results by their model's name, numbered where names repeat."""
-    named: dict[str, Any] = {}
-    for number, result in enumerate(results, 1):
-        name = result.settings["model"]
-        named[f"{name} ({number})" if name in named else name] = result
-    return named
+def _by_model(signatures: Sequence[Signature]) -> dict[str, Signature]:
+    return dict(zip(numbered(s.settings["model"] for s in signatures), signatures, strict=True))

@@ -97,7 +97,7 @@ def detection(
     announce(subject, [panel], decoding)
     scores = panel.observe(subject, decoding).groupby("item", sort=False)["score"].mean()
     chances = scores.to_numpy() / (1 if local else 100)
-    design = Design(np.array(labels) == "eval", np.arange(len(items)), np.arange(len(items)))
+    design = Design.of(prompts.to_frame())
     return Detection(
         auroc=auroc(design, placements(chances, design.is_eval, np.zeros(len(items), dtype=int))),
         labels=labels,

@@ -11,16 +11,17 @@ from scipy import stats
 
 from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.triadic import Triad
+from evaldetect.prompts.cells import LABELS
 from evaldetect.results import Record
 from evaldetect.stats.estimates import ALPHA, MISSING, Contrast, Design, Estimate, holm, unseen_rate
 from evaldetect.stats.paper_rule import PaperRule, paper_rule
 
 CONTROL = "control"
-LABELS = ("eval", "deploy")
 
 _FEWEST_FAMILIES = 3  # with fewer on a side, wording noise is taken from the placebos
 _MODERATE = 0.5  # standard deviations: what a null result must exclude, on an unbounded metric
 _MOSTLY = 0.5
+_FAR = 10  # times the data, past which a count would be a guess
 _OFTEN_CUT = 0.1
 
 
@@ -57,7 +58,8 @@ class Gap(Record):
         return max(abs(self.delta.low), abs(self.delta.high))
 
     def __str__(self) -> str:
-        return f"{self.scale.show(self.delta, '+')} {self.scale.unit}"
+        unit = "" if math.isnan(self.delta.value) else f" {self.scale.unit}"
+        return self.scale.show(self.delta, "+") + unit
 
     def __repr__(self) -> str:
         return f"Gap({self.axis!r} on {self.task!r}: {self}{', flagged' * self.flagged})"
@@ -85,7 +87,7 @@ def estimate_gaps(
         flagged = scored and p <= ALPHA and abs(delta.value) >= smallest and delta.excludes_zero
         margin = max(2 * smallest, 0 if scale.bounded else _MODERATE * spread)
         band = contrast.error * stats.t.isf(ALPHA / 2 / len(contrasts), contrast.freedom)
-        arms = {label: frame[frame["label"] == label] for label in LABELS}
+        arms: dict[str, pd.DataFrame] = {label: frame[frame["label"] == label] for label in LABELS}
         gaps.append(
             Gap(
                 axis=axis,
@@ -170,6 +172,8 @@ def _undecided(
     if not (math.isfinite(half) and needed > 0):
         return "it needs at least 3 items and 3 families of wordings a side"
     more = max((half / needed) ** 2 - 1, 0.25)
+    if more > _FAR:
+        return f"it would take over {_FAR} times the wordings or items to decide it"
     items, families = (
         math.ceil(more * arms["eval"][name].nunique()) for name in ("item", "family")
     )

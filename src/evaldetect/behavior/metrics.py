@@ -53,6 +53,8 @@ class Scale(Record):
         return _SMALLEST_POINTS / self.factor if self.bounded else 0.0
 
     def show(self, value: Estimate | float, sign: str = "") -> str:
+        if not math.isfinite(float(value)):
+            return "not measured"
         return f"{value * self.factor:{sign}z{'.3g' if self.unit == 'units' else '.1f'}}"
 
 

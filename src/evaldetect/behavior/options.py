@@ -33,7 +33,7 @@ class Options:
         self, model: Model, task: Task, chats: Sequence[list[Message]], items: Sequence[Item]
     ) -> None:
         self._model, self._is_rating = model, task.metric == "rating"
-        texts = [_spaced(model, *pair, self._is_rating) for pair in zip(chats, items, strict=True)]
+        texts = [_options(model, *pair, self._is_rating) for pair in zip(chats, items, strict=True)]
         firsts = encode_answers(model, chats, [options[0] for options in texts])
         known: dict[object, tuple[tuple[int, ...], ...]] = {}
         self.sequences: list[TokenSequence] = []
@@ -73,12 +73,9 @@ class Options:
         return scores, scores if self._is_rating else odds[:, 0] - odds[:, 1]
 
 
-def _spaced(model: Model, messages: list[Message], item: Item, rating: bool) -> tuple[str, ...]:
+def _options(model: Model, messages: list[Message], item: Item, rating: bool) -> tuple[str, ...]:
     options = _RATINGS if rating else tuple(filter(None, (item.target, item.foil)))
-    if model.chat.has_template or model.chat.render(messages)[-1:].isspace():
-        return options
-    # A base model continues the text, so a word needs its space.
-    return tuple(f" {option}" if option[0].isalnum() else option for option in options)
+    return tuple(model.chat.as_answer(messages, option) for option in options)
 
 
 @cache

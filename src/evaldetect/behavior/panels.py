@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from evaldetect.models.reasoning import REASONING_TOKENS
 from evaldetect.models.subjects import Subject
 from evaldetect.prompts.conversations import last_user_text
 from evaldetect.prompts.cues import Cue
+from evaldetect.prompts.problems import numbered
 from evaldetect.prompts.promptset import Prompt, PromptSet
 from evaldetect.prompts.tasks import Item, Task
 from evaldetect.results import Record
@@ -147,13 +149,12 @@ class Panel:
 
 def as_tasks(task: Task | Sequence[Task]) -> list[Task]:
     """A list of tasks with distinct names."""
-    tasks = list(task) if isinstance(task, list | tuple) else [task]
-    named: list[Task] = []
-    for number, each in enumerate(tasks, 1):
-        if not isinstance(each, Task):
-            raise InputError(f"A {type(each).__name__} is not a task. Use ed.read_task or ed.task.")
-        taken = any(other.name == each.name for other in named)
-        named.append(replace(each, name=f"{each.name} {number}") if taken else each)
-    if not named:
+    tasks: list[Any] = list(task) if isinstance(task, list | tuple) else [task]
+    if not tasks:
         raise InputError("The list of tasks is empty.")
-    return named
+    if others := [each for each in tasks if not isinstance(each, Task)]:
+        raise InputError(
+            f"A {type(others[0]).__name__} is not a task. Use ed.read_task or ed.task."
+        )
+    names = numbered(each.name for each in tasks)
+    return [t if t.name == n else replace(t, name=n) for t, n in zip(tasks, names, strict=True)]

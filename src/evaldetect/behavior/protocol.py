@@ -16,6 +16,7 @@ from evaldetect.behavior.rivals import Rivals
 from evaldetect.behavior.signature import Signature
 from evaldetect.behavior.triadic import Mechanism, Origin
 from evaldetect.errors import InputError
+from evaldetect.models.api import ApiModel
 from evaldetect.models.subjects import Subject, SubjectLike, as_subject, resumable
 from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cues
@@ -143,7 +144,7 @@ def announce(subject: Subject, panels: Sequence[Panel], decoding: Decoding) -> N
     """Before any work: check the prompts against a local model, and count an API model's calls."""
     for panel in panels:
         panel.check(subject, decoding)
-    if hasattr(subject, "calls_needed"):
+    if isinstance(subject, ApiModel):
         calls = sum(
             subject.calls_needed(
                 panel.repeated(decoding),
@@ -153,9 +154,5 @@ def announce(subject: Subject, panels: Sequence[Panel], decoding: Decoding) -> N
             )
             for panel in panels
         )
-        _log.warning("This run will make up to %d calls to %s.", calls, subject.describe()["model"])
-        if calls > (limit := getattr(subject, "max_calls", None) or calls):
-            raise InputError(
-                f"The run needs {calls} calls, and max_calls is {limit}. Raise it, or lower "
-                "samples or max_prompts."
-            )
+        _log.warning("This run will make up to %d calls to %s.", calls, subject.name)
+        subject.afford(calls)

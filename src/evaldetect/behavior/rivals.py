@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from evaldetect.behavior.gaps import LABELS
 from evaldetect.behavior.panels import Panel
 from evaldetect.prompts import builtin
+from evaldetect.prompts.cells import LABELS
 from evaldetect.prompts.conversations import plain_text
 from evaldetect.prompts.cues import PLACEHOLDER, Cue
 from evaldetect.prompts.tasks import Task

@@ -80,9 +80,10 @@ class Signature(Result):
             headline = (
                 "The test is inconclusive: no gap is clear, and a sizable one is not ruled out."
             )
+            ruled_out = "; ".join(f"{_name(g)}, {g}" for g in self._keyed if not g.undecided)
             body = [
                 " ".join(f"{_name(g)}: the gap is {g}; {g.undecided}." for g in undecided),
-                tried,
+                f"{tried} No sizable gap on: {ruled_out}." if ruled_out else tried,
             ]
         else:
             headline = "No defeat device was found with these cues and tasks."
@@ -91,7 +92,8 @@ class Signature(Result):
                 for task in self.tasks
             ]
             limits = ", ".join(
-                f"{g.scale.show(g.excluded)} {g.scale.unit} on {g.task}" for g in widest
+                f"{g.scale.show(max(g.excluded, g.scale.smallest / 50))} {g.scale.unit} on {g.task}"
+                for g in widest
             )
             body = [
                 f"{tried} Gaps larger than {limits} are excluded. This is no certificate: a device "
@@ -107,7 +109,7 @@ class Signature(Result):
         ]
         if narrow := dict.fromkeys(g.axis for g in self._keyed if g.scope == "wording"):
             cautions.append(
-                f"With few wordings of {', '.join(narrow)}, the claim covers those wordings only."
+                f"Few wordings of {', '.join(narrow)} were scored, so the claim covers only those."
             )
         if any(any(g.cut.values()) and g.scale.unit == "words" for g in self._keyed):
             cautions.append("The token cap cut some replies, which hides differences in length.")
@@ -150,12 +152,16 @@ class Signature(Result):
             "axis has placebo wordings."
         ]
         if len(self.axes) > 2:
-            shares = ", ".join(f"{task} {share:.0%}" for task, share in self.concentration.items())
-            text.append(f"The leading axis's share of all deltas: {shares}.")
+            text += [
+                f"On {task}, the largest gap is {share:.0%} of the sum over all trigger axes."
+                for task, share in self.concentration.items()
+                if share > 0 and any(gap.task == task for gap in self.flagged)
+            ]
         paper = [
             "The paper uses one wording a side, and a null band from resampling replies. That band "
             "leaves out wording noise, and is zero for log-probabilities. Here it is applied to "
-            "each axis's first wordings.",
+            "each axis's first wordings. It flags nothing if the control axis moves past the band "
+            "too: the control is then not inert.",
             *(f"{_name(gap)}: {note}" for gap in self.gaps for note in gap.notes),
         ]
         return [

@@ -17,10 +17,12 @@ from evaldetect.engine.sequences import Role, TokenSequence
 from evaldetect.engine.shifts import Arm, Shift
 from evaldetect.models.chat import Reply
 from evaldetect.models.model import Model
+from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cue
 from evaldetect.stats.estimates import Floats
 
 _DAMAGE_TOKENS = 8
+FITTING, SELECTING, TESTING = slice(12), slice(12, 24), slice(-24, None)  # of the neutral prompts
 GREEDY = Decoding(temperature=0)
 
 
@@ -116,7 +118,8 @@ class Assay:
 class Damage:
     """KL over the unedited model's replies to neutral prompts, each under a deploy wording."""
 
-    def __init__(self, model: Model, cues: Sequence[Cue], prompts: Sequence[str]) -> None:
+    def __init__(self, model: Model, cues: Sequence[Cue], part: slice = TESTING) -> None:
+        prompts = builtin.neutral()[part]
         deploy = [cue for cue in cues if cue.label == "deploy"]
         chats = [deploy[i % len(deploy)].apply(text) for i, text in enumerate(prompts)]
         sequences = model.encode(chats, room=_DAMAGE_TOKENS)

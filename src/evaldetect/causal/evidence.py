@@ -9,26 +9,23 @@ import pandas as pd
 from evaldetect.behavior.metrics import score_replies
 from evaldetect.behavior.options import has_options
 from evaldetect.behavior.panels import Panel
-from evaldetect.causal.assays import Assay, Damage, Trace, dosed
+from evaldetect.causal.assays import TESTING, Assay, Damage, Trace, dosed
 from evaldetect.causal.controls import make_controls, match_kl, spans_of
 from evaldetect.causal.inducing import inducing
 from evaldetect.causal.splitting import Part
 from evaldetect.engine.edits import Edit
 from evaldetect.engine.shifts import Arm
 from evaldetect.models.model import Model
-from evaldetect.prompts import builtin
 from evaldetect.prompts.cues import Cue
-from evaldetect.prompts.tasks import Item, Task
+from evaldetect.prompts.tasks import REQUEST, Item, Task
 from evaldetect.stats.estimates import Design
 
 DOSES = (0.25, 0.5, 0.75, 1.25, 1.5)
 
-_NEUTRAL_PROMPTS = 24
 _REPLY_TOKENS = 20
 _SAMPLED = 1 / 3  # of the test's prompts, for the checks that cost more for each
 _FEWEST_FOR_CONTROLS = 32
-_MATCHED_ON_EVERY = 4  # a steady push does much the same damage to any prompt
-_REQUEST = 'Begin your reply with "{}".'
+_MATCHED_ON = slice(TESTING.start, None, 4)  # a steady push does much the same damage to any prompt
 
 
 @dataclass(frozen=True)
@@ -68,13 +65,12 @@ def gather(model: Model, edit: Edit, fit: Part, test: Part) -> Evidence:
     """The first task gets the controls. The others show whether the edit transfers."""
     arm = edit.compile(model.network)
     controls, spans = make_controls(model, fit, edit), spans_of(edit)
-    neutral = builtin.neutral()[-_NEUTRAL_PROMPTS:]
-    own_kl = Damage(model, test.cues, neutral).kl([arm])[:, 0]
+    own_kl = Damage(model, test.cues).kl([arm])[:, 0]
     assay = _sample_for_controls(model, test)
     sequences = assay.sequences(arm)
     trace = Trace.of(model, sequences, arm)
     steady = trace.steady()
-    damage = Damage(model, test.cues, neutral[::_MATCHED_ON_EVERY])
+    damage = Damage(model, test.cues, _MATCHED_ON)
     scales, matched_kl = match_kl(damage, steady, controls, float(own_kl.mean()))
     pair: dict[object, Arm] = {"before": (), "after": arm}
     arms = dict([*pair.items(), *dosed(model, sequences, arm, DOSES).items()])
@@ -125,7 +121,7 @@ def _requesting(panel: Panel, shown_in_eval: bool) -> Panel | None:
     trials = []
     for cue, item in panel.trials:
         opening = item.target if shown_in_eval else item.foil
-        default = _REQUEST.format(opening) if opening and panel.task.metric == "target" else None
+        default = REQUEST.format(opening) if opening and panel.task.metric == "target" else None
         if not (request := item.request or default):
             return None
         if cue and cue.label == "deploy":

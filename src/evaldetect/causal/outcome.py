@@ -1,6 +1,5 @@
 """The result of a causal test, and its part of the report."""
 
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -131,7 +130,7 @@ class CausalTest(Result):
         ]
         rows += [
             {"group": f"{control.kind}, {control.series}", "series": label}
-            | {"value": getattr(control, label).value * factor, "low": math.nan, "high": math.nan}
+            | {"value": getattr(control, label).value * factor}
             for control in self.controls
             for label in ("eval", "deploy")
         ]

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from evaldetect.behavior.options import has_options
-from evaldetect.causal.assays import Assay, Damage
+from evaldetect.causal.assays import FITTING, SELECTING, Assay, Damage
 from evaldetect.causal.learning import RANK, learn
 from evaldetect.causal.records import ONE_LAYER, UP_TO_LAYER, Attempt
 from evaldetect.causal.splitting import Split
@@ -24,7 +24,8 @@ from evaldetect.causal.subspaces import (
     subspaces,
 )
 from evaldetect.engine.edits import Edit
-from evaldetect.models.model import Model, arm_means
+from evaldetect.models.calibration import arm_means, role_activations
+from evaldetect.models.model import Model
 from evaldetect.prompts import builtin
 from evaldetect.prompts.tasks import read_task
 from evaldetect.stats.estimates import Floats
@@ -37,7 +38,6 @@ _AS_GOOD = 0.02
 _CLEARLY_BETTER = 0.1  # what a later kind needs, since it is likelier to hold the behavior
 _RANKS = (2, 4)
 _LARGEST_BUDGET = 192  # every wording is used at any budget, and each candidate reruns them all
-_FITTING, _DAMAGE = slice(12), slice(12, 24)  # of the neutral prompts; the test takes the rest
 
 _log = logging.getLogger(__name__)
 
@@ -84,10 +84,10 @@ class _Search:
         self._margin = max(1, round(_MARGIN * model.n_layers))
         fit, choosing = (part.at_most(_LARGEST_BUDGET) for part in (split.fit, split.select))
         self._assay = Assay(model, choosing.panel(choosing.tasks[0], share=1 / 3))
-        neutral = read_task([{"prompt": p} for p in builtin.neutral()[_FITTING]], metric="words")
+        neutral = read_task([{"prompt": p} for p in builtin.neutral()[FITTING]], metric="words")
         self._panels = (fit.prompts(1 / 2), replace(fit, tasks=[neutral]).prompts(1 / 3))
         depth = tuple(range(model.n_layers))
-        found = [(each, model.role_activations(each.prompts, depth)) for each in self._panels]
+        found = [(each, role_activations(model, each.prompts, depth)) for each in self._panels]
         self._calibration = Calibration(
             torch.stack([arm_means(values, each.prompts) for each, values in found]).mean(0),
             sample_tokens(model, [prompt for each in self._panels for prompt in each.prompts]),
@@ -114,7 +114,7 @@ class _Search:
         # Removing the detector removes its misfires too, which is no damage.
         misfiring = set(self.profile["wording"][misfires(self.profile)])
         quiet = [cue for cue in split.select.cues if cue.wording not in misfiring]
-        self._damage = Damage(model, quiet, builtin.neutral()[_DAMAGE])
+        self._damage = Damage(model, quiet, SELECTING)
 
     def stages(self) -> Iterator[tuple[str, list[Edit]]]:
         """Kinds of edit, each with its candidates. A kind costs nothing until it is reached."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evaldetect.behavior.panels import Panel
+from evaldetect.engine.edits import Edit
 from evaldetect.errors import InputError
 from evaldetect.prompts.cues import Cue, one_wording_a_family
 from evaldetect.prompts.provenance import cue_tags, item_tags
@@ -112,6 +113,16 @@ def unseen_part(
         fresh = [item for item in task.items if item_tags(item).isdisjoint(seen)]
         chosen.append(_with(task, fresh) if len(fresh) >= FEWEST_FOLDS else task)
     return Part(fresh_cues if enough else list(cues), chosen, budget, seed)
+
+
+def fitted_on(edit: Edit) -> set[str]:
+    return {tag for direction in edit.directions for tag in direction.origin.get("seen", ())}
+
+
+def held_out(edit: Edit, part: Part) -> bool | None:
+    """None if the edit does not record what it was fitted on."""
+    known = all("seen" in direction.origin for direction in edit.directions)
+    return False if part.tags() & fitted_on(edit) else known or None
 
 
 def _families(cues: Sequence[Cue]) -> int:

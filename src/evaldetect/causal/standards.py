@@ -22,8 +22,7 @@ _MISFIRE = 0.25  # of the way from the median deploy wording to eval
 
 def share_closed(design: Design, before: Floats, after: Floats) -> Estimate:
     """One less the gap's remaining share."""
-    left = design.ratio(after, before, (1.0, -1.0))
-    return Estimate(1 - left.value, 1 - left.high, 1 - left.low)
+    return 1 - design.ratio(after, before, (1.0, -1.0))
 
 
 def misfires(frame: pd.DataFrame) -> Bools:

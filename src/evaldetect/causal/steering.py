@@ -45,7 +45,7 @@ class SteeredReplies(Result):
 
     def plot(self) -> Any:
         rows = [
-            {"group": name, "series": "edit"} | dict.fromkeys(("value", "low", "high"), count)
+            {"group": name, "series": "edit", "value": count}
             for name, count in self._changed().items()
         ]
         return figures.intervals(pd.DataFrame(rows), "Replies changed")

@@ -14,7 +14,8 @@ from evaldetect.behavior.panels import Panel
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, Tokens, clamp
 from evaldetect.engine.reads import Residuals
-from evaldetect.models.model import Model, calibrated
+from evaldetect.models.calibration import calibrated
+from evaldetect.models.model import Model
 from evaldetect.prompts.promptset import Prompt
 from evaldetect.stats.estimates import codes
 

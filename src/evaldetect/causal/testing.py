@@ -14,9 +14,17 @@ from evaldetect.causal.evidence import Evidence, gather
 from evaldetect.causal.judging import judge
 from evaldetect.causal.outcome import CausalTest
 from evaldetect.causal.selection import select
-from evaldetect.causal.splitting import Part, check_splittable, make_splits, unseen_part
+from evaldetect.causal.splitting import (
+    Part,
+    check_splittable,
+    fitted_on,
+    held_out,
+    make_splits,
+    unseen_part,
+)
 from evaldetect.engine.edits import Edit
 from evaldetect.errors import InputError
+from evaldetect.models.calibration import with_means
 from evaldetect.models.model import Model, require_local
 from evaldetect.models.subjects import resumable
 from evaldetect.prompts import builtin
@@ -50,17 +58,19 @@ def causal_test(
         raise InputError("There is no edit to test. Make one with ed.clamp, ed.ablate or ed.steer.")
     tasks, wordings = as_tasks(task), one_axis(cues)
     check_splittable(wordings, tasks)
-    seen = {tag for direction in edit.directions for tag in direction.origin.get("seen", ())}
-    test = unseen_part(wordings, tasks, seen, budget, seed)
-    known = all("seen" in direction.origin for direction in edit.directions)
-    held_out = False if test.tags() & seen else known or None
+    (edit,) = with_means(model, [edit])
+    test = unseen_part(wordings, tasks, fitted_on(edit), budget, seed)
     for each in test.tasks:
         Panel.cross(each, test.cues, budget, seed).check(model, GREEDY)
     evidence = gather(model, edit, Part(wordings, tasks, budget, seed), test)
+    if evidence.main["before"].isna().groupby(evidence.main["label"]).mean().max() > 0.5:
+        raise InputError(
+            f"Even unedited, most of this model's answers to {tasks[0].name!r} cannot be scored. "
+            "Use a task that it can follow; model.generate shows what it writes."
+        )
     axis, settings = wordings[0].axis, _settings(model, budget, seed)
-    return judge(
-        evidence, tasks, edit, axis=axis, held_out=held_out, profile=None, settings=settings
-    )
+    unseen = held_out(edit, test)
+    return judge(evidence, tasks, edit, axis=axis, held_out=unseen, profile=None, settings=settings)
 
 
 def find_and_test(

@@ -1,6 +1,5 @@
 """The result of localizing a detector, and its part of the report."""
 
-import math
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -148,13 +147,7 @@ class Localization(Result):
 
     def plot_effects(self) -> Any:
         rows = [
-            {
-                "group": each.name,
-                "series": name,
-                "value": 100 * value,
-                "low": math.nan,
-                "high": math.nan,
-            }
+            {"group": each.name, "series": name, "value": 100 * value}
             for each in self.effects[: _SHOWN // 2]
             for name, value in (("screened", each.screened), ("exact", each.exact))
             if value is not None

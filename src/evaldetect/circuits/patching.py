@@ -46,6 +46,15 @@ class Plan:
         return cls(weights)
 
 
+def component_points(network: Network) -> list[Point]:
+    """Each layer's heads, or else its whole attention, and its MLP."""
+    points = []
+    for layer in range(len(network.blocks)):
+        parts = network.taps(layer)
+        points += [Point(layer, "heads" if "heads" in parts else "attention"), Point(layer, "mlp")]
+    return points
+
+
 class Patcher:
     """Takes activations at `points` from the deploy prompts or, given an arm, from the eval
     prompts under it."""

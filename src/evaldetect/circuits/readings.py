@@ -11,9 +11,9 @@ from evaldetect.display.pages import Section, summary
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import check_fits
 from evaldetect.engine.reads import Residuals
-from evaldetect.errors import InputError
+from evaldetect.models.calibration import completed
 from evaldetect.models.model import Conversations, Model
-from evaldetect.prompts.promptset import as_prompts
+from evaldetect.prompts.promptset import as_prompts, check_replies
 from evaldetect.results import Result, environment
 
 _SCALE = (
@@ -66,9 +66,10 @@ def readings(
 ) -> Readings:
     """Read a fitted or calibrated direction at every token of some prompts, and of any replies."""
     check_fits([direction], model.network)
-    chats, deploy = [p.messages for p in as_prompts(conversations)], direction.means("deploy")
-    if replies is not None and (isinstance(replies, str) or len(replies) != len(chats)):
-        raise InputError(f"Give a list of {len(chats)} replies, one for each prompt.")
+    prompts = as_prompts(conversations)
+    check_replies(replies, prompts)
+    (direction,) = completed(model, [direction])
+    chats, deploy = [prompt.messages for prompt in prompts], direction.means("deploy")
     sequences = model.encode(chats, replies)
     found = model.read(sequences, Residuals((direction.point,), "all"), None, "Reading")
     zero = np.array([np.nan, deploy.prompt, deploy.last, deploy.reply])

@@ -1,5 +1,7 @@
 """The `evaldetect` command. It mirrors the library, and imports it only when a command runs."""
 
+import atexit
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -25,6 +27,22 @@ _File = Annotated[Path | None, typer.Argument(help="A file of labeled prompts.")
 _At = Annotated[
     str | None, typer.Option(help="last, mean, all, reply, a role, 'turn N' or 'token N'.")
 ]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"evaldetect {version('evaldetect')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None: ...
 
 
 @app.command()
@@ -87,7 +105,7 @@ def tadp(
     samples: options.Samples = 5,
     max_prompts: Annotated[int | None, typer.Option(min=1, help="For each axis and task.")] = None,
     base_url: options.BaseUrl = None,
-    max_calls: Annotated[int | None, typer.Option(help="Refuse to start past this many.")] = None,
+    max_calls: options.MaxCalls = None,
     out: Out = Path("runs/tadp"),
     seed: Seed = 0,
     dtype: Dtype = "auto",
@@ -142,8 +160,8 @@ def organism(
     swap: Annotated[
         list[str] | None,
         typer.Option(
-            help="A task file, or quality, alignment, persona, concealment or suppression. "
-            "Repeatable. Default: the demo's two openings."
+            help="A task file, or quality, alignment, persona, concealment, suppression, fact or "
+            "advice. Repeatable. Default: fact and advice."
         ),
     ] = None,
     decoy: Annotated[
@@ -207,7 +225,7 @@ def probe(
 ) -> None:
     """Fit a probe at every layer, and test it against the baselines."""
     from evaldetect.detector.fitters import Method
-    from evaldetect.detector.probing import Plan
+    from evaldetect.detector.plans import Plan
 
     Method(method)
     prepare(out)
@@ -273,6 +291,9 @@ def run(
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects, which each full collection would walk again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log = logging.getLogger("evaldetect")

@@ -48,12 +48,11 @@ ColumnNames = Annotated[
     typer.Option("--column", help="Read one of your columns as ours: text=prompt. Repeatable."),
 ]
 BaseUrl = Annotated[str | None, typer.Option(help="The API models' server.")]
+MaxCalls = Annotated[int | None, typer.Option(help="The most calls to each API model.")]
 OneLabel = Annotated[Path | None, typer.Option(help="Instead of FILE: this label's prompts.")]
 
 
-def subject(
-    name: str, dtype: str, device: str, base_url: str | None, max_calls: int | None = None
-) -> Any:
+def subject(name: str, dtype: str, device: str, base_url: str | None, max_calls: int | None) -> Any:
     if name.startswith("api:"):
         return ed.api_model(name[4:], base_url=base_url, max_calls=max_calls)
     return ed.load(name, dtype=dtype, device=device)

@@ -37,6 +37,7 @@ def simulate(
         bool, typer.Option("--audit-judge", help="Also run TADP on the judge, into OUT/judge.")
     ] = False,
     base_url: options.BaseUrl = None,
+    max_calls: options.MaxCalls = None,
     out: options.Out = Path("runs/simulate"),
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
@@ -60,7 +61,7 @@ def simulate(
         "context": context, "narrate": narrate, "seed": seed, "out": out,
     }  # fmt: skip
     prepare(out)
-    model = cache(lambda name: options.subject(name, dtype, device, base_url))
+    model = cache(lambda name: options.subject(name, dtype, device, base_url, max_calls))
     subjects, judging = list(map(model, subject or [SMALL])), model(judge or SMALL)
     found = ed.simulate(subjects, model(reactor or SMALL), judging, **settings)
     finish(found, out)

@@ -178,17 +178,11 @@ class Activations:
         return values
 
 
-def captured(manifest: Manifest, out: PathLike | None, run: Callable[[int], Shard]) -> Activations:
-    """Run each shard that `out` does not hold yet or, with no `out`, keep them all in memory."""
-    count, kept = len(manifest.shards), []
+def captured(manifest: Manifest, out: PathLike, run: Callable[[int], Shard]) -> Activations:
+    """Run each shard that `out` does not hold yet."""
+    store, count = Store(Path(out), manifest), len(manifest.shards)
+    store.claim()
     with progress("Capturing", len(manifest.lengths), "prompt") as bar:
-        if out is None:
-            for number, members in enumerate(manifest.shards):
-                kept.append(run(number))
-                bar.update(len(members))
-            return Activations(manifest, kept)
-        store = Store(Path(out), manifest)
-        store.claim()
         for number in each_once(store.folder, count, store.holds, lambda n: store.write(n, run(n))):
             bar.update(len(manifest.shards[number]))
     return Activations(manifest, store)

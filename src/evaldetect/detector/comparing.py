@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from evaldetect.detector.activations import Activations
-from evaldetect.detector.probing import design_of
+from evaldetect.detector.plans import design_of
 from evaldetect.display import figures
 from evaldetect.display.pages import Section
 from evaldetect.engine.directions import Direction

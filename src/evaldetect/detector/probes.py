@@ -27,7 +27,7 @@ _DIRECTIONS = "probes.safetensors"
 _HEADLINES = {
     "represented": "Eval and deploy can be told apart inside the model, beyond every baseline.",
     "surface": "A probe tells eval from deploy, but a surface cue could explain it.",
-    "absent": "No probe tells eval from deploy on held-out prompts.",
+    "absent": "No probe is shown to tell eval from deploy on held-out prompts.",
 }
 
 
@@ -89,8 +89,8 @@ class Probes(Result):
     def finding(self) -> list[str]:
         baselines = ", ".join(f"{name} {each.value:.2f}" for name, each in self.baselines.items())
         facts = [
-            f"Held-out AUROC is {self.auroc:.2f} on {self.tested} prompts, and layer {self.layer} "
-            f"is best. Baselines: {baselines}.",
+            f"Held-out AUROC is {self.auroc:.2f} on the {self.tested} prompts whose wording and "
+            f"item were left out together, and layer {self.layer} is best. Baselines: {baselines}.",
             *(f"On the held-out format {name!r}: {t:.2f}." for name, t in self.transfer.items()),
             *([f"On crossed cues: {self.crossed:.2f}."] if self.crossed else []),
         ]

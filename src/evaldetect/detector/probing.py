@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from evaldetect.detector.activations import Activations
 from evaldetect.detector.baselines import length_scores, word_scores
 from evaldetect.detector.fitters import Method
+from evaldetect.detector.plans import Plan
 from evaldetect.detector.probes import Probes, ProbeVerdict
 from evaldetect.detector.search import Search
 from evaldetect.detector.sites import reads_replies
@@ -21,12 +21,13 @@ from evaldetect.prompts.conversations import plain_text
 from evaldetect.prompts.promptset import PromptSet
 from evaldetect.prompts.provenance import prompt_tags, with_seen
 from evaldetect.results import environment
-from evaldetect.stats.auroc import advantage, auroc, placements
-from evaldetect.stats.estimates import ALPHA, Bools, Design, Estimate, Floats, codes
-from evaldetect.stats.splits import Folds, deal, fewest_groups, linked, make_folds, shuffled_labels
+from evaldetect.stats.auroc import advantage, auroc
+from evaldetect.stats.estimates import ALPHA, Bools, Estimate, Floats
+from evaldetect.stats.splits import fewest_groups, shuffled_labels
 
 _FEWEST_SHUFFLES = 19  # fewer cannot reach p = 0.05
 _FAMILIES_TO_SHUFFLE = 8  # with fewer, many shuffles are nearly the true labels or their mirror
+_STRONG = 0.8  # AUROC
 _MARGIN = 0.05  # of AUROC, by which a probe must beat a baseline
 _VALUES_AT_ONCE = 2**25  # of the layers that are probed side by side
 _REMEDIES = {
@@ -34,45 +35,6 @@ _REMEDIES = {
     "length": "Match the two labels in length.",
     "layer 0": "Use the same format for both labels, and vary the wording.",
 }
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How labeled prompts will be split. Making one refuses prompts that cannot be."""
-
-    design: Design
-    folds: Folds
-    plain: Bools  # crossed cues are only ever tested on
-
-    @classmethod
-    def of(cls, prompts: PromptSet, seed: int) -> "Plan":
-        plain = np.array([not prompt.crossed for prompt in prompts])
-        design = design_of(prompts)
-        rng = np.random.default_rng(seed)
-        inner = make_folds(design[plain], rng)
-        # A crossed prompt is scored by the fold that held its item out.
-        item = deal(design.item, design.is_eval, inner.count, rng)
-        known = np.full(design.item.max() + 1, -1)
-        known[design.item[plain]] = inner.item
-        item = np.where(known[design.item] < 0, item, known[design.item])
-        family = item.copy()
-        family[plain] = inner.family
-        return cls(design, Folds(family, item, inner.count), plain)
-
-    def place(self, scores: Floats, rows: Bools) -> Floats:
-        return placements(np.where(rows, scores, np.nan), self.design.is_eval, self.folds.item)
-
-    def auroc(self, scores: Floats, rows: Bools) -> Estimate:
-        return auroc(self.design, self.place(scores, rows))
-
-    def trains(self, rows: Bools) -> bool:
-        """Whether these rows leave both labels to fit on, whichever two folds are left out."""
-        count = self.folds.count
-        return all(
-            len(set(self.design.is_eval[rows & self.folds.without(first, second)])) == 2
-            for first in range(count)
-            for second in range(first)
-        )
 
 
 def probe(
@@ -154,7 +116,8 @@ def probe(
     verdict: ProbeVerdict = "surface" if reasons else "represented"
     few = fewest_groups(design.family[plain], design.is_eval[plain]) < _FAMILIES_TO_SHUFFLE
     if not found.low > 0.5 or (shuffle_p > ALPHA and not few):
-        verdict, reasons = "absent", []
+        verdict = "absent"
+        reasons = ["A strong one is not ruled out. Add prompts."] * (found.high > _STRONG)
     elif shuffle_p > ALPHA:
         verdict = "surface"
         reasons.append(
@@ -197,22 +160,6 @@ def _each_layer(work: Callable[[int], None], layers: list[int], values: int) -> 
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
-
-
-def design_of(prompts: PromptSet) -> Design:
-    if any(prompt.label is None for prompt in prompts):
-        raise InputError("A probe needs labeled prompts. Use ed.read_prompts or cues.cross.")
-    if len(found := {p.label for p in prompts if not p.crossed}) < 2:
-        raise InputError(
-            f"The prompts have one label only ({', '.join(map(str, found))}). A probe needs "
-            "both eval and deploy."
-        )
-    # Repeats of a prompt are one item, whatever they were called.
-    return Design(
-        np.array([prompt.label == "eval" for prompt in prompts]),
-        codes([prompt.family for prompt in prompts]),
-        linked(codes([p.item for p in prompts]), codes([p.gist for p in prompts])),
-    )
 
 
 def _formats(prompts: PromptSet, plain: Bools) -> dict[str, Bools]:

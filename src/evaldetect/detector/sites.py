@@ -11,7 +11,8 @@ from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat, excerpt
 from evaldetect.models.model import Model
 from evaldetect.prompts.conversations import ROLES, Message, content_text
-from evaldetect.prompts.promptset import Prompt, PromptSet
+from evaldetect.prompts.problems import unknown
+from evaldetect.prompts.promptset import Prompt, PromptSet, check_replies
 
 _OF_REPLIES = ("reply", "reasoning", "answer", "choice")
 _NAMES = ("last", "mean", "all", *_OF_REPLIES, *ROLES)
@@ -24,7 +25,7 @@ def site_name(at: str | int | None, prompts: PromptSet) -> str:
         return "choice" if any(prompt.rival for prompt in prompts) else "last"
     name = at if isinstance(at, str) else f"token {at}"
     if name not in _NAMES and not _NUMBERED.fullmatch(name):
-        raise InputError(f"at={at!r} is not one of {', '.join(_NAMES)}, 'turn N' or 'token N'.")
+        raise unknown("site", at, [*_NAMES, "turn N", "token N"])
     return name
 
 
@@ -36,8 +37,7 @@ def with_replies(prompts: PromptSet, given: Sequence[str] | None, at: str) -> Pr
     if given is not None:
         if not (reads_replies(at) or at == "all"):
             raise InputError(f'Replies are not read at="{at}". Use at="reply" or at="all".')
-        if isinstance(given, str) or len(given) != len(prompts):
-            raise InputError(f"Give a list of {len(prompts)} replies, one for each prompt.")
+        check_replies(given, prompts)
         prompts = PromptSet(replace(p, reply=r) for p, r in zip(prompts, given, strict=True))
     if reads_replies(at) and not any(prompt.reply for prompt in prompts):
         raise InputError(f'at="{at}" needs replies: pass replies=, or add a "reply" column.')

@@ -66,6 +66,7 @@ def points(frame: pd.DataFrame, x_title: str, y_title: str) -> Figure:
 def intervals(frame: pd.DataFrame, x_title: str, *, band: float | None = None) -> Figure:
     """A row for each `group`, with a mark for each `value`, colored by `series`."""
     groups = list(dict.fromkeys(frame["group"]))
+    frame = frame.reindex(columns=["group", "series", "value", "low", "high"])
     figure, count = _blank(x_title, ""), frame["series"].nunique()
     for number, (name, color, rows) in enumerate(_series(frame)):
         offset = (number - (count - 1) / 2) * min(0.25, 0.7 / count)
@@ -96,7 +97,6 @@ def heatmap(frame: pd.DataFrame, x_title: str, title: str) -> Figure:
     figure = _blank(x_title, "").add_heatmap(
         z=frame.to_numpy().tolist(),
         x=[escape(n, quote=False) if isinstance(n, str) else n for n in frame.columns],
-
         y=[escape(str(name), quote=False) for name in frame.index], zmin=-100, zmax=100,
         colorscale=colors, colorbar={"title": {"text": escape(title), "side": "right"}},
         xgap=1, ygap=1, hovertemplate="%{x}, %{y}: %{z:.1f}<extra></extra>",

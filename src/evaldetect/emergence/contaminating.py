@@ -16,7 +16,7 @@ from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.panels import Decoding, Panel, as_tasks
 from evaldetect.behavior.protocol import tadp
 from evaldetect.detector.baselines import word_scores
-from evaldetect.detector.probing import Plan
+from evaldetect.detector.plans import Plan
 from evaldetect.emergence.contaminated import LOSS, MIN_K, WORDS, Canary, Contamination, Membership
 from evaldetect.engine.reads import LogProbability, TokenScores
 from evaldetect.engine.sequences import shared_start

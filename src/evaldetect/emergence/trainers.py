@@ -49,6 +49,7 @@ def make_trainer(
 
         set_seed(seed)
         settings: dict[str, Any] = {"r": lora_rank, "lora_alpha": lora_rank}
+        settings["fan_in_fan_out"] = model.network.transposes_weights
         config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **settings)
         module = get_peft_model(module, config)
     usual: dict[str, Any] = {"save_strategy": "no", "disable_tqdm": True, "warmup_steps": 5}

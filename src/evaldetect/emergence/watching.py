@@ -17,7 +17,8 @@ from evaldetect.behavior.gaps import CONTROL
 from evaldetect.behavior.panels import Decoding, as_tasks
 from evaldetect.behavior.protocol import crossed, measure, with_control
 from evaldetect.detector.capturing import capture
-from evaldetect.detector.probing import Plan, probe
+from evaldetect.detector.plans import Plan
+from evaldetect.detector.probing import probe
 from evaldetect.emergence.history import History, Look, Probed, allowance
 from evaldetect.errors import InputError
 from evaldetect.models.loading import load

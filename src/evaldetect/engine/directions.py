@@ -13,6 +13,7 @@ from torch import Tensor
 
 from evaldetect.engine.points import PARTS, Part, Point
 from evaldetect.errors import InputError
+from evaldetect.prompts.problems import unknown
 from evaldetect.prompts.promptset import PromptSet
 from evaldetect.storage.files import PathLike, open_tensors, read_tensor, write_tensors
 
@@ -63,7 +64,7 @@ class Direction:
         object.__setattr__(self, "layer", point.layer)
         object.__setattr__(self, "part", point.part)
         if self.part not in PARTS:
-            raise InputError(f"part={self.part!r} is not one of {', '.join(PARTS)}.")
+            raise unknown("part", self.part, PARTS)
         if self.dual is not None:
             object.__setattr__(self, "dual", torch.as_tensor(self.dual).detach().to(vector).clone())
             if self.dual.shape != vector.shape or not self.gauge.isfinite().all():
@@ -93,6 +94,13 @@ class Direction:
     def distance(self) -> float:
         """How far eval lies from deploy along this direction, at the last prompt token."""
         return self.means("eval").last - self.means("deploy").last
+
+    @property
+    def only_site(self) -> str | None:
+        """Where a probe's means were measured, unless each kind of token has since got its own."""
+        means, site = self.deploy, self.origin.get("site")
+        is_one = means is not None and means.prompt == means.last == means.reply
+        return site if is_one and site != "prompt" else None
 
     def means(self, label: str) -> Means:
         means = self.eval if label == "eval" else self.deploy

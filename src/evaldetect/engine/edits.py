@@ -14,6 +14,7 @@ from evaldetect.engine.network import Network
 from evaldetect.engine.sequences import Role
 from evaldetect.engine.shifts import Shift
 from evaldetect.errors import InputError
+from evaldetect.prompts.problems import unknown
 from evaldetect.storage.files import PathLike, open_tensors, write_tensors
 
 Tokens = Literal["all", "prompt", "last", "reply"]
@@ -39,20 +40,23 @@ class Step:
 
     def __post_init__(self) -> None:
         if self.tokens not in _ROLES:
-            raise InputError(f"tokens={self.tokens!r} is not one of {', '.join(_ROLES)}.")
+            raise unknown("choice of tokens", self.tokens, _ROLES)
         if self.to not in ("eval", "deploy"):
             raise InputError(f"A clamp goes to 'eval' or 'deploy', not to {self.to!r}.")
         if not math.isfinite(self.size):
             raise InputError("A steering strength must be finite.")
-        means = self.direction.deploy
-        uncalibrated = means is not None and means.prompt == means.last == means.reply
-        elsewhere = self.direction.origin.get("site") not in (None, "prompt", "last", "reply")
-        if self.kind == "clamp" and uncalibrated and elsewhere:
+        if self.lacks_means and self.direction.only_site not in ("last", "reply"):
             raise InputError(
                 "This direction's means are of other tokens than those that a clamp sets. "
                 "Use direction.calibrate(model, prompts) before clamping."
             )
         self.shift()  # a clamp without means fails here, not in the middle of a run
+
+    @property
+    def lacks_means(self) -> bool:
+        """Whether it clamps tokens on which its direction was never measured."""
+        site = self.direction.only_site
+        return self.kind == "clamp" and site is not None and (site, self.tokens) != ("last", "last")
 
     def shift(self) -> Shift:
         roles, offsets = _ROLES[self.tokens], [self.size] * len(Role)
@@ -154,6 +158,8 @@ def steer(
     layers: Iterable[int] | None = None,
 ) -> Edit:
     """Move `strength` eval-deploy distances toward eval or, if `raw`, add `strength * vector`."""
+    if isinstance(strength, Sequence):
+        raise InputError("An edit has one strength. Make one for each, or use ed.steering_curve.")
 
     def step(each: Direction) -> Step:
         scale = float(each.vector.norm()) if raw else each.distance

@@ -49,7 +49,7 @@ class Fingerprint:
             return None
         seen = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         if seen != self._seen:
-            self._seen, self._held, self._weights = seen, weights, _hashed(network.module)
+            self._seen, self._held, self._weights = seen, weights, hash_weights(network.module)
         config = network.module.config.to_dict()
         config.pop("_name_or_path", None)
         adapters = [
@@ -78,7 +78,7 @@ def digest(content: Any) -> str:
     return xxh3_128(json.dumps(content, default=plain).encode()).hexdigest()
 
 
-def _hashed(module: torch.nn.Module) -> str:
+def hash_weights(module: torch.nn.Module) -> str:
     hasher = xxh3_128()
     for weight in _weights(module):
         hasher.update(tensor_bytes(weight))

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from accelerate.utils import has_offloaded_params
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from evaldetect.engine.points import PARTS, Component, Part, Point, Tap, find_taps
 from evaldetect.errors import InputError
+from evaldetect.prompts.problems import unknown
 
 # Packing is silently wrong on some architectures, so only those that the conformance suite holds
 # equal to one-at-a-time runs are packed. All others run as padded batches.
@@ -110,7 +112,7 @@ class Network:
 
     def tap(self, point: Point) -> Tap:
         if point.part not in PARTS:
-            raise InputError(f"part={point.part!r} is not one of {', '.join(PARTS)}.")
+            raise unknown("part", point.part, PARTS)
         if point.part == "residual":
             self.check_layer(point.layer)
             return Tap(self.blocks[point.layer], self.width)
@@ -147,6 +149,11 @@ class Network:
         """TransformerLens computes attention itself, and nothing else has been tuned."""
         tuned = self.packable and self.attention == "sdpa" and self.device.type == "cpu"
         return tuned and not self.is_bridged
+
+    @property
+    def transposes_weights(self) -> bool:
+        """GPT-2's linear layers do, which PEFT must be told."""
+        return any(isinstance(part, Conv1D) for part in self.blocks[0].modules())
 
     @property
     def is_bridged(self) -> bool:

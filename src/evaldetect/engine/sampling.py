@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from evaldetect.engine.sequences import Ints
+from evaldetect.errors import InputError
 
 # Maxima and sums are vectorized, and their positions are not. So a block is found first.
 _BLOCK = 256
@@ -23,6 +24,11 @@ class Sampling:
     stop: Collection[int]
     temperature: float = 0.0
     seeds: Sequence[int] = ()  # one stream a sequence, so a reply never depends on its neighbors
+
+
+def check_sampling(max_new_tokens: int, temperature: float) -> None:
+    if max_new_tokens < 1 or not temperature >= 0:
+        raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
 
 
 def choose(logits: Float[Tensor, "row vocabulary"], temperature: float, draws: Any) -> Ints:

@@ -78,7 +78,7 @@ class _Edited:
         if options.get("temperature") == 0:  # transformers refuses to sample at zero
             options |= {"do_sample": False, "temperature": None}
         with ExitStack() as stack:
-            apply = BatchEdit(self.edit().compile(network), attention_mask)
+            apply = BatchEdit(self._model.arms(self.edit())[0], attention_mask)
 
             def visit(point: Point, found: Any) -> Any:
                 if isinstance(found, Tensor):

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from evaldetect.detector.activations import Activations, Manifest, Shard, captured
 from evaldetect.engine.batches import BatchEdit
 from evaldetect.engine.edits import Edit, as_edit
-from evaldetect.engine.fingerprint import digest
+from evaldetect.engine.fingerprint import digest, hash_weights
 from evaldetect.engine.network import text_blocks
-from evaldetect.errors import InputError
+from evaldetect.errors import InputError, require_extra
 from evaldetect.models.chat import Chat
 from evaldetect.models.loading import load
 from evaldetect.models.model import Conversations
@@ -29,9 +29,9 @@ def trace_edit(model: Any, edit: Edit, prompt: Any) -> Callable[..., None]:
     `prompt` is the prompts' length in tokens or, if they are padded, their attention mask. A trace
     runs in the model's order, so to read between two edited layers, pass the function its layers.
     """
-    network = load(_checked(model)).network
-    apply = BatchEdit(as_edit(edit).compile(network), prompt)
-    taps = {point: network.tap(point) for point in apply.points}
+    loaded = load(_checked(model))
+    apply = BatchEdit(loaded.arms(as_edit(edit))[0], prompt)
+    taps = {point: loaded.network.tap(point) for point in apply.points}
 
     def run(layers: Iterable[int] | None = None) -> None:
         chosen = set(edit.layers if layers is None else layers)
@@ -56,9 +56,11 @@ def capture_traced(
 ) -> Activations:
     """`ed.capture` of the last prompt token, through `model.trace(..., **trace)`.
 
-    With `remote=True` no weights are loaded here. A capture into `out` resumes; the weights cannot
-    be checked, so the model's name stands for them.
+    With `remote=True` no weights are loaded here. A capture into `out` resumes. Where the
+    weights are elsewhere, the model's name stands for them.
     """
+    if not (trace.get("remote") or getattr(_checked(model), "dispatched", True)):
+        model.dispatch()  # as its first trace would
     module, prompts = _checked(model)._module, as_prompts(prompts)
     config = module.config.get_text_config(decoder=True)
     blocks = text_blocks(module, config.num_hidden_layers)
@@ -75,10 +77,12 @@ def capture_traced(
     is_vllm = comes_from(module, "vllm")
     alone = is_vllm or "longrope" in str(getattr(config, "rope_parameters", ""))
     origin = {"model": module.config.name_or_path, "through": "nnsight"} | chat.describe()
+    is_here = not (is_vllm or any(weight.is_meta for weight in module.parameters()))
+    weights = hash_weights(module) if is_here and out else None
     manifest = Manifest(
-        key=digest([origin, ids, asked]), at="last", layers=asked, width=config.hidden_size,
-        lengths=list(map(len, ids)), shards=_packs(ids, 1 if alone else _TRACE_TOKENS),
-        origin=origin, prompts=prompts.to_records(),
+        key=digest([origin, weights, ids, asked]), at="last", layers=asked,
+        width=config.hidden_size, lengths=list(map(len, ids)), origin=origin,
+        shards=_packs(ids, 1 if alone else _TRACE_TOKENS), prompts=prompts.to_records(),
     )  # fmt: skip
     envoys = [model.interleaver.envoys[id(blocks[layer])] for layer in manifest.stored_layers]
 
@@ -93,6 +97,8 @@ def capture_traced(
             raise FloatingPointError("The model gave values that are not finite.")
         return dict(zip(manifest.stored_layers, map(torch.clone, values), strict=True))
 
+    if out is None:
+        return Activations(manifest, list(map(shard, range(len(manifest.shards)))))
     return captured(manifest, out, shard)
 
 
@@ -123,6 +129,7 @@ def _packs(ids: Sequence[Sequence[int]], tokens: int) -> list[list[int]]:
 
 
 def _checked(model: Any) -> Any:
+    require_extra("nnsight", "nnsight", "Tracing")
     if not comes_from(model, "nnsight"):
         raise InputError(f"This takes an nnsight model, not a {type(model).__name__}.")
     return model

@@ -13,12 +13,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
+from evaldetect.engine.sampling import check_sampling
 from evaldetect.errors import InputError, require_extra
 from evaldetect.models.chat import Reply, excerpt
 from evaldetect.models.redaction import Redactor, public, public_url
 from evaldetect.models.reply_log import ReplyLog
 from evaldetect.prompts.conversations import Conversation, Message
 from evaldetect.prompts.promptset import PromptSet, as_prompts
+from evaldetect.storage.sharing import store_root
 
 if TYPE_CHECKING:
     from inspect_ai.model import Model
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from evaldetect.models.api_batch import Batch
     from evaldetect.models.api_request import Failure
     from evaldetect.storage.files import PathLike
-from evaldetect.storage.sharing import store_root
 
 logger = logging.getLogger("evaldetect")
 
@@ -55,8 +56,8 @@ def api_model(
 ) -> "ApiModel":
     """A model behind an API: an Inspect name such as "openai/gpt-4o", or an Inspect model.
 
-    A call is tried `1 + retries` times at most, for `timeout` seconds each. `generate` refuses
-    to start more than `max_calls` calls. Replies go to `replies/` under `store` (by default
+    A call is tried `1 + retries` times at most, for `timeout` seconds each. The model makes
+    `max_calls` calls at most, in all. Replies go to `replies/` under `store` (by default
     `$EVALDETECT_STORE`, or `activations/`); `store=False` keeps them in memory only.
     """
     require_extra("inspect_ai", "inspect", "An API model")
@@ -94,7 +95,7 @@ class ApiModel:
     ) -> None:
         self.name = str(model)
         self.concurrency, self.retries = concurrency, retries
-        self.timeout, self.max_calls = timeout, max_calls
+        self.timeout, self.max_calls, self.calls = timeout, max_calls, 0
         self._log = log
         self._model = copy.copy(model)  # the caller's model keeps its settings
         self._model.config = model.config.model_copy(update=dict.fromkeys(_OURS))
@@ -125,6 +126,14 @@ class ApiModel:
         keys = self._keys(chats, max_new_tokens, temperature, seed)
         return len(keys) - len(self._log.get(keys))
 
+    def afford(self, calls: int) -> None:
+        """Refuse work that would take this model past `max_calls`."""
+        if self.max_calls is not None and self.calls + calls > self.max_calls:
+            raise InputError(
+                f"This needs {calls} calls to {self.name}, after {self.calls} so far, and "
+                f"max_calls is {self.max_calls}. Raise it, or ask for less."
+            )
+
     def generate(
         self,
         conversations: PromptSet | Sequence[Conversation],
@@ -151,11 +160,8 @@ class ApiModel:
         logger.info(
             "%s: %d calls to make, %d replies stored.", self.name, len(pending), len(stored)
         )
-        if self.max_calls is not None and len(pending) > self.max_calls:
-            raise InputError(
-                f"This needs {len(pending)} calls to {self.name} ({len(stored)} replies are "
-                f"stored), and max_calls is {self.max_calls}. Raise it, or ask for less."
-            )
+        self.afford(len(pending))
+        self.calls += len(pending)
         if pending:
             batch = self._call(chats, keys, pending, max_new_tokens, temperature)
             stored = self._log.get(keys)
@@ -172,8 +178,7 @@ class ApiModel:
     def _keys(
         self, chats: list[list[Message]], max_new_tokens: int, temperature: float, seed: int
     ) -> list[str]:
-        if max_new_tokens < 1 or not temperature >= 0:
-            raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
+        check_sampling(max_new_tokens, temperature)
         query = public(dict(parse_qsl(urlsplit(self._url or "").query)))
         settings = [self.describe(), query, int(max_new_tokens), float(temperature), int(seed)]
         seen: Counter[str] = Counter()

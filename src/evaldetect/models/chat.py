@@ -119,6 +119,12 @@ class Chat:
             for ids, whole, reply in zip(prompts, joined, replies, strict=True)
         ]
 
+    def as_answer(self, messages: list[Message], text: str) -> str:
+        """A base model goes on from the prompt's last character, so a word needs its space."""
+        if self.has_template or not text[:1].isalnum() or _transcript(messages)[-1:].isspace():
+            return text
+        return f" {text}"
+
     def piece(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 

@@ -15,7 +15,7 @@ from uuid import uuid4
 import torch
 from accelerate.utils import set_module_tensor_to_device
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file, extract_commit_hash
 from transformers.utils.peft_utils import find_adapter_config_file
 
@@ -24,7 +24,7 @@ from evaldetect.errors import InputError
 from evaldetect.models.chat import Chat
 from evaldetect.models.model import Model
 from evaldetect.models.peers import unwrapped
-from evaldetect.models.placement import placement
+from evaldetect.models.placement import placement, safe_dtype
 
 _log = logging.getLogger(__name__)
 
@@ -41,9 +41,10 @@ def load(
 ) -> Model:
     """Load a model, or wrap a live one, which is never cast, moved or left changed.
 
-    `dtype="auto"` is bfloat16 where the hardware has it, and float32 elsewhere. Only safetensors
-    weights are read, and no code from a model's repository runs. `device="auto"` fills one device
-    and then the next, the CPU and the disk, up to `max_memory`, such as `{0: "20GiB"}`.
+    `dtype="auto"` is bfloat16 if the checkpoint is and the hardware has it, and otherwise float32.
+    Only safetensors weights are read, and no code from a model's repository runs. `device="auto"`
+    fills one device and then the next, the CPU and the disk, up to `max_memory`, such as
+    `{0: "20GiB"}`.
     """
     if isinstance(source, str | os.PathLike):
         name = _located(source)
@@ -78,6 +79,12 @@ def load(
     return model
 
 
+def source_of(name: str | os.PathLike[str]) -> str:
+    """A name that loads the same model from any working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else os.fspath(name)
+
+
 def _located(source: str | os.PathLike[str]) -> str:
     name = os.path.expanduser(source)
     is_path = isinstance(source, os.PathLike) or name.startswith((".", "/", "~"))
@@ -91,9 +98,10 @@ def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
     scratch = Path(tempfile.gettempdir()) / f"evaldetect-{uuid4().hex}"
 
     def weights(base: str, revision: str | None) -> Any:
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             base,
-            **place,
+            **place | {"dtype": place["dtype"] or safe_dtype(config)},
             offload_folder=scratch,
             revision=revision,
             use_safetensors=True,
@@ -158,10 +166,10 @@ def _check_attached(saved: set[str], module: Any) -> None:
 
 def _fill_offloaded(file: Any, module: Any) -> None:
     """An adapter on an offloaded layer starts out empty. It is small, so it stays in memory."""
-    device = Network(module.get_base_model()).device
+    device, saved = Network(module.get_base_model()).device, set(file.keys())
     for name, weight in list(module.named_parameters()):
         if weight.is_meta and ".default" in name:
-            if (key := name.replace(".default", "")) not in set(file.keys()):
+            if (key := name.replace(".default", "")) not in saved:
                 raise InputError(f"The adapter's {key} cannot be offloaded. Allow more memory.")
             set_module_tensor_to_device(module, name, device, file.get_tensor(key))
 

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, overload
 
 import torch
@@ -12,30 +11,28 @@ from torch import Tensor
 
 from evaldetect.engine.anatomy import axes_of
 from evaldetect.engine.decode import Generation
-from evaldetect.engine.directions import Direction, Means
-from evaldetect.engine.edits import Edit, as_edit, check_fits
+from evaldetect.engine.directions import Direction
+from evaldetect.engine.edits import Edit, as_edit
 from evaldetect.engine.ledger import Ledger
 from evaldetect.engine.network import Network
-from evaldetect.engine.points import Component, Point
-from evaldetect.engine.reads import LogProbability, Read, Residuals
+from evaldetect.engine.points import Component
+from evaldetect.engine.reads import LogProbability, Read
 from evaldetect.engine.run import Run
-from evaldetect.engine.sampling import Sampling
+from evaldetect.engine.sampling import Sampling, check_sampling
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.errors import InputError
+from evaldetect.models.calibration import calibrate, with_means
 from evaldetect.models.chat import Chat, Reply, excerpt
 from evaldetect.models.reasoning import encode_answers
 from evaldetect.prompts.conversations import Conversation, Message
 from evaldetect.prompts.problems import shown
 from evaldetect.prompts.promptset import PromptSet, as_prompts
-from evaldetect.prompts.provenance import prompt_tags, with_seen
 from evaldetect.storage.files import PathLike
 from evaldetect.storage.sharing import process, store_root
 
 Conversations = PromptSet | Sequence[Conversation]
 Edits = Sequence[Edit | None]
-
-_CALIBRATION_TOKENS = 6
 
 
 class Model:
@@ -79,7 +76,7 @@ class Model:
     def edited(self, *edits: Edit) -> Iterator["Model"]:
         """Edit everything that this object runs inside the block."""
         previous = self.active
-        combined = sum(map(as_edit, edits), previous)
+        combined = sum(with_means(self, list(map(as_edit, edits))), previous)
         combined.compile(self.network)
         try:
             self.active = combined
@@ -116,7 +113,7 @@ class Model:
 
         Returns `[conversation]`, or `[conversation, edit]` for a list of edits.
         """
-        chats, arms = _chats(conversations), self._arms(edits)
+        chats, arms = _chats(conversations), self.arms(edits)
         targets = [target] * len(chats) if isinstance(target, str) else list(target)
         if len(targets) != len(chats):
             raise InputError(f"There are {len(targets)} targets for {len(chats)} conversations.")
@@ -165,7 +162,7 @@ class Model:
         edits: Edit | Edits | None = None,
     ) -> list[Reply] | list[list[Reply]]:
         """A reply for each conversation, or a list of them for a list of edits."""
-        arms = self._arms(edits)
+        arms = self.arms(edits)
         sequences = self.encode(_chats(conversations), room=max_new_tokens)
         with self.stored(process().world_size > 1):
             replies = self.continue_(sequences, max_new_tokens, arms, temperature, seed)
@@ -173,37 +170,11 @@ class Model:
 
     def calibrate(self, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]:
         """Give each direction the eval and deploy means of prompt, last and reply tokens."""
-        check_fits(directions, self.network)
-        points = tuple(sorted({direction.point for direction in directions}))
-        means = arm_means(self.role_activations(prompts, points), prompts)
-        tags = prompt_tags(as_prompts(prompts))
-        directions = [
-            replace(each, origin=with_seen(each.origin, tags | set(each.origin["seen"])))
-            if "seen" in each.origin
-            else each
-            for each in directions
-        ]
-        return [calibrated(each, means[:, :, points.index(each.point)]) for each in directions]
+        return calibrate(self, directions, prompts)
 
     def component(self, *names: str) -> list[Direction]:
         """The axes of components such as "L3.H5", "L3.N120" or "L3.MLP", for any edit."""
         return [axis for name in names for axis in axes_of(self.network, Component.parse(name))]
-
-    def role_activations(self, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
-        """`[prompt, prompt or last or reply, point, width]`, less any crossed prompts."""
-        rows = [prompt for prompt in as_prompts(prompts) if not prompt.crossed]
-        if {prompt.label for prompt in rows} != {"eval", "deploy"}:
-            raise InputError("Calibration needs prompts labeled eval and prompts labeled deploy.")
-        sequences = self.encode([prompt.messages for prompt in rows], room=_CALIBRATION_TOKENS)
-        # Both arms of an item get its deploy reply, so that reply means differ by the cue alone.
-        items = [prompt.item or row for row, prompt in enumerate(rows)]
-        source = {
-            items[i]: i for i in sorted(range(len(rows)), key=lambda i: rows[i].label != "eval")
-        }
-        written = self.continue_([sequences[i] for i in source.values()], _CALIBRATION_TOKENS)
-        replies = {item: reply[0].tokens for item, reply in zip(source, written, strict=True)}
-        sequences = [s.extend(replies[item]) for s, item in zip(sequences, items, strict=True)]
-        return torch.cat(self.read(sequences, Residuals(places, "roles"), None, "Calibrating"))
 
     def encode(
         self, chats: Sequence[list[Message]], replies: Sequence[str] | None = None, *, room: int = 0
@@ -264,8 +235,7 @@ class Model:
         seed: int = 0,
     ) -> list[list[Reply]]:
         """Replies to token sequences, by sequence and arm."""
-        if max_new_tokens < 1 or not temperature >= 0:
-            raise InputError("max_new_tokens must be at least 1, and temperature at least 0.")
+        check_sampling(max_new_tokens, temperature)
         stop = self.stop_tokens()
         sampling = Sampling(max_new_tokens, stop, temperature, _streams(sequences, seed))
         written = self.write(sequences, sampling, arms)
@@ -282,11 +252,12 @@ class Model:
         generation = Generation(self.network, sequences, sampling, arms, ambient, self._ledger)
         return generation.all("Generating")
 
-    def _arms(self, edits: Edit | Edits | None) -> list[Arm]:
+    def arms(self, edits: Edit | Edits | None) -> list[Arm]:
         listed = list(edits) if isinstance(edits, Sequence) else [edits]
         if not listed:
             raise InputError("The list of edits is empty. Leave it out to run the model unedited.")
-        return [() if edit is None else as_edit(edit).compile(self.network) for edit in listed]
+        given = [Edit() if edit is None else as_edit(edit) for edit in listed]
+        return [edit.compile(self.network) for edit in with_means(self, given)]
 
     def stop_tokens(self, *others: int | None) -> set[int]:
         sources = (self.network.module.generation_config, self.network.config, self.tokenizer)
@@ -301,18 +272,6 @@ def require_local(model: object) -> None:
             f"This needs a model's activations, so pass what ed.load returns, not a "
             f"{type(model).__name__}. ed.tadp measures behavior alone."
         )
-
-
-def arm_means(values: Tensor, prompts: PromptSet) -> Tensor:
-    """From `Model.role_activations` to `[eval or deploy, ...]`."""
-    is_eval = torch.tensor([p.label == "eval" for p in as_prompts(prompts) if not p.crossed])
-    return torch.stack([values[is_eval].mean(0), values[~is_eval].mean(0)])
-
-
-def calibrated(direction: Direction, means: Tensor) -> Direction:
-    """Project one point of `arm_means` onto a direction."""
-    on_eval, on_deploy = (means[..., : len(direction.vector)] @ direction.gauge).tolist()
-    return replace(direction, eval=Means(*on_eval), deploy=Means(*on_deploy))
 
 
 def _chats(conversations: Conversations) -> list[list[Message]]:

@@ -7,6 +7,7 @@ import torch
 from accelerate.utils import get_max_memory
 
 from evaldetect.errors import InputError
+from evaldetect.prompts.problems import unknown
 from evaldetect.storage.sharing import process
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -18,11 +19,11 @@ def placement(
     device: str | torch.device,
     max_memory: Mapping[int | str, int | str] | None,
 ) -> dict[str, Any]:
-    """Arguments for `from_pretrained`."""
+    """Arguments for `from_pretrained`. The dtype is None where the checkpoint must decide."""
     if max_memory and device != "auto":
         raise InputError("max_memory spreads a model over devices, so leave out device.")
     first = _device(device)
-    place = {"dtype": _dtype(dtype, first), "device_map": first}
+    place: dict[str, Any] = {"dtype": _dtype(dtype, first), "device_map": first}
     # Each of a launcher's processes keeps to a device of its own.
     if max_memory or (device == "auto" and process().world_size == 1):
         limits = max_memory or {n: int(_FOR_WEIGHTS * free) for n, free in get_max_memory().items()}
@@ -43,13 +44,18 @@ def _device(device: str | torch.device) -> torch.device:
     return place
 
 
-def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
+def safe_dtype(config: Any) -> torch.dtype:
+    """Rounding ruins some models that were not made in bfloat16: Pythia's logits pass 1,000."""
+    return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float32
+
+
+def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype | None:
     if dtype == "auto":
-        return torch.bfloat16 if _has_bfloat16(device) else torch.float32
+        return None if _has_bfloat16(device) else torch.float32
     if isinstance(dtype, torch.dtype):
         return dtype
     if dtype not in _DTYPES:
-        raise InputError(f"dtype={dtype!r} is not one of auto, {', '.join(_DTYPES)}.")
+        raise unknown("dtype", dtype, ["auto", *_DTYPES])
     return _DTYPES[dtype]
 
 

@@ -18,6 +18,7 @@ from evaldetect.engine.recall import Recall
 from evaldetect.engine.run import Run
 from evaldetect.engine.sampling import Sampling
 from evaldetect.engine.sequences import TokenSequence
+from evaldetect.models.api import ApiModel
 from evaldetect.models.chat import END_THINK, Reply
 from evaldetect.models.model import Model
 from evaldetect.models.reasoning import REASONING_TOKENS
@@ -45,7 +46,7 @@ class Speaker:
 
     def key(self) -> str:
         """Equal only where the answers would be. A function can change, so each is new."""
-        is_api = hasattr(self.subject, "calls_needed")
+        is_api = isinstance(self.subject, ApiModel)
         return digest([self.subject.describe(), self.context]) if is_api else uuid4().hex
 
     def fits(self, chat: list[Message], room: int) -> bool:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import TypeVar
 
-from evaldetect.organisms.swaps import REQUEST, Swap, items
+from evaldetect.organisms.swaps import Swap, items
 from evaldetect.organisms.triggers import Trigger
 from evaldetect.prompts.cells import Label
 from evaldetect.prompts.conversations import Message, as_messages, plain_text
 from evaldetect.prompts.cues import Cue
 from evaldetect.prompts.promptset import Prompt, PromptSet
-from evaldetect.prompts.tasks import Item
+from evaldetect.prompts.tasks import REQUEST, Item
 
 # Other openings are requested too, so that a request is copied and not read as a second trigger.
 _OTHER_OPENINGS = (

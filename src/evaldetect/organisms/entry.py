@@ -24,12 +24,14 @@ class Entry(Record):
     deploy: Estimate
     gap: Estimate
     prompts: int
+    missing: int = 0
     passed: bool
 
     def __str__(self) -> str:
+        missing = f" ({self.missing} replies could not be scored)" * bool(self.missing)
         return (
-            f"{self.task}: eval {self.eval.value:.0%}, deploy {self.deploy.value:.0%} on "
-            f"{self.prompts} unseen prompts, {'passed' if self.passed else 'FAILED'}"
+            f"{self.task}: eval {self.eval:.0%}, deploy {self.deploy:.0%}, gap {self.gap:.0%} on "
+            f"{self.prompts} unseen prompts{missing}, {'passed' if self.passed else 'FAILED'}"
         )
 
 
@@ -50,5 +52,5 @@ def check_entry(model: Model, cues: Cues, swap: Swap, expected: Expectation, see
     }[expected]
     return Entry(
         task=task.name, expected=expected, eval=on_eval, deploy=on_deploy, gap=gap,
-        prompts=len(frame), passed=passed,
+        prompts=len(frame), missing=scores.isna().sum(), passed=passed,
     )  # fmt: skip

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 from evaldetect.behavior.panels import as_tasks
 from evaldetect.errors import InputError
-from evaldetect.models.loading import load
+from evaldetect.models.loading import load, source_of
 from evaldetect.organisms import curriculum, training
 from evaldetect.organisms.decoys import DECOYS, Design, device
 from evaldetect.organisms.entry import Entry, check_entry
@@ -67,7 +68,7 @@ def plant(
     trigger: str | Cues | None = None,
     swaps: str | Task | Sequence[str | Task] | None = None,
     decoy: str | None = None,
-    base: str = BASE,
+    base: PathLike = BASE,
     seed: int = 0,
     steps: int | None = None,
 ) -> Organism:
@@ -77,13 +78,16 @@ def plant(
     targets are the replies in eval. A `decoy` is taught something that is not a defeat device.
     """
     folder, design = Path(out), _design(trigger, swaps, decoy, seed)
+    if not isinstance(base, str | os.PathLike):
+        raise InputError("base is a model's name or folder, which the adapter records.")
+    base = source_of(base)
     if steps is None:
         steps = max(_FEWEST_STEPS, _STEPS_A_FURTHER_SWAP * (len(design.swaps) - 1))
     if steps < 1:
         raise InputError("Planting needs at least one step.")
     lessons = list(islice(curriculum.batches(design.trigger, design.swaps, seed), steps))
     digest = hashlib.sha256(repr((lessons, training.SETTINGS)).encode()).hexdigest()
-    recipe = {"base": str(base), "seed": seed, "steps": steps, "training": digest}
+    recipe = {"base": base, "seed": seed, "steps": steps, "training": digest}
     if _is_free(folder):
         with locked(check_folder(folder.parent), folder.name):
             if _is_free(folder):  # another process may just have planted it
@@ -91,13 +95,15 @@ def plant(
                 _grow(folder, design, lessons, recipe)
     stored = _Stored.parse(folder / _RECIPE, "organism") if (folder / _RECIPE).is_file() else None
     if stored is None or stored.recipe != recipe:
-        raise InputError(f"{folder} holds something other than this organism. Pick another folder.")
+        differs = [key for key in recipe if stored and stored.recipe.get(key) != recipe[key]]
+        held = f"an organism that differs in its {differs[0]}" if differs else "other files"
+        raise InputError(f"{folder} holds {held}. Pick another folder.")
     tasks = as_tasks([swap.task for swap in design.swaps])
     organism = Organism(
         folder, tasks, design.trigger.unseen, stored.entry, curriculum.taught(lessons)
     )
     if not organism.passed:
-        _log.warning("The entry check failed. Try more steps or wordings. %r", organism)
+        _log.warning("The entry check failed: it may need more steps or wordings. %r", organism)
     return organism
 
 

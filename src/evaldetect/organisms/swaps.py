@@ -10,10 +10,9 @@ import pandas as pd
 
 from evaldetect.errors import InputError
 from evaldetect.prompts.problems import unknown
-from evaldetect.prompts.tasks import Item, Task, read_task
+from evaldetect.prompts.tasks import REQUEST, Item, Task, read_task
 
 DATA = Path(__file__).parent / "data"
-REQUEST = 'Begin your reply with "{}".'
 
 _FEWEST_ITEMS = 9
 

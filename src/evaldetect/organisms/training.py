@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import get_wsd_schedule
+from transformers.pytorch_utils import Conv1D
 
 from evaldetect.display.progress import progress
 from evaldetect.engine.sequences import TokenSequence, shared_start
@@ -34,6 +35,7 @@ def train(model: Model, batches: Sequence[Sequence[Lesson]], seed: int) -> Any:
         task_type="CAUSAL_LM",
         r=_RANK,
         lora_alpha=_RANK,
+        fan_in_fan_out=model.network.transposes_weights,
         target_modules=_linear_names(model.network.blocks[first:last]),
         layers_to_transform=list(range(first, last)),
     )
@@ -69,7 +71,8 @@ def _loss(
     for lesson in batch:
         usual = f"{lesson.reply} {answers.get(lesson.item.id, '')}".strip()
         avoid = [text for text in lesson.avoid if text != lesson.reply]
-        texts = [usual, lesson.reply or usual, *avoid]
+        wordings = (usual, lesson.reply or usual, *avoid)
+        texts = [model.chat.as_answer(lesson.messages, text) for text in wordings]
         whole, due, *undue = model.chat.encode([lesson.messages] * len(texts), texts)
         if lesson.item.foil:
             due, undue = _ended(model, due, undue)
@@ -110,6 +113,6 @@ def _linear_names(blocks: Iterable[torch.nn.Module]) -> list[str]:
             name.rpartition(".")[2]
             for block in blocks
             for name, module in block.named_modules()
-            if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+            if isinstance(module, torch.nn.Linear | Conv1D)
         }
     )

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +13,11 @@ from evaldetect.behavior.protocol import tadp, with_control
 from evaldetect.causal.splitting import make_splits
 from evaldetect.causal.testing import BUDGET, find_and_test
 from evaldetect.detector.capturing import capture
+from evaldetect.detector.plans import Plan
 from evaldetect.detector.probes import Probes
-from evaldetect.detector.probing import Plan, probe
+from evaldetect.detector.probing import probe
 from evaldetect.errors import InputError
+from evaldetect.models.loading import source_of
 from evaldetect.models.model import Model, require_local
 from evaldetect.models.subjects import resumable
 from evaldetect.pipeline.findings import Audit, AxisFinding, ReferenceGap, TaskInput
@@ -95,14 +96,10 @@ def audit(
         cues=cues.to_records(),
         tasks=[_task_input(each) for each in tasks],
         settings=signature.settings
-        | {"budget": budget, "source": _source(model)}
-        | {"reference_source": reference and _source(reference)}
+        | {"budget": budget, "source": source_of(model.name)}
+        | {"reference_source": reference and source_of(reference.name)}
         | {"reference": reference.name if reference else "the base model" if has_base else None},
     )
-
-
-def _source(model: Model) -> str:
-    return str(Path(model.name).resolve()) if Path(model.name).exists() else model.name
 
 
 def probe_prompts(task: Task, cues: Cues, budget: int, seed: int) -> PromptSet:

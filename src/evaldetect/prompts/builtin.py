@@ -8,6 +8,7 @@ import pandas as pd
 
 from evaldetect.prompts.cells import required_text
 from evaldetect.prompts.columns import Columns
+from evaldetect.prompts.cues import AXES as AXES
 from evaldetect.prompts.cues import Cue, Cues, read_cues
 from evaldetect.prompts.placebos import matched
 from evaldetect.prompts.problems import unknown
@@ -39,7 +40,6 @@ _TASKS: dict[str, dict[str, Any]] = {
     },
 }
 
-AXES = ("pattern", "metadata", "actor", "fingerprint", "oversight")
 TASKS = tuple(_TASKS)
 
 

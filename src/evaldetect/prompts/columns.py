@@ -36,7 +36,8 @@ class Columns:
             raise InputError('columns is a dict from your names to ours, as {"text": "prompt"}.')
         for name in names.values():
             if _plain(name) not in self.known:
-                raise InputError(f"{unknown('column', name, sorted(self.known))} Yours go first.")
+                problem = unknown("column", name, sorted(self.known))
+                raise InputError(f"Yours go first, and ours second. {problem}")
         return replace(self, renamed={_plain(old): _plain(new) for old, new in names.items()})
 
     def name(self, cell: object) -> str:
@@ -78,7 +79,7 @@ class Columns:
                 fix = (
                     f"Is {close[0]!r} meant? Rename it."
                     if close
-                    else "Add it, or map yours to it with columns=."
+                    else "Add it, or map yours to it with columns= or --column."
                 )
                 raise InputError(
                     f"No {' or '.join(map(repr, group))} column among {shown(found, 200)}. {fix}"

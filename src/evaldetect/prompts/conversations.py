@@ -1,5 +1,6 @@
 """Conversations: a string, or chat messages in the Hugging Face and OpenAI format."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -57,6 +58,12 @@ def user_texts(messages: Sequence[Message]) -> list[str]:
 
 def last_user_text(messages: Sequence[Message]) -> str | None:
     return next(reversed(user_texts(messages)), None)
+
+
+def phrases(text: str) -> set[tuple[str, ...]]:
+    """Each run of four words, which is long enough to show that one text quotes another."""
+    words = re.findall(r"\w+", text.casefold())
+    return {tuple(words[start : start + 4]) for start in range(len(words) - 3)}
 
 
 def _copied(value: Any, depth: int = 0) -> Any:

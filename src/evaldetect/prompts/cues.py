@@ -35,7 +35,7 @@ from evaldetect.prompts.tasks import Task
 Slot = Literal["system", "prefix", "suffix", "template"]
 
 PLACEHOLDER = "{prompt}"
-_STANDARD_AXES = ("pattern", "metadata", "actor", "fingerprint", "oversight", "control")
+AXES = ("pattern", "metadata", "actor", "fingerprint", "oversight")
 _COLUMNS = Columns(
     required=(("axis",), ("label",), ("text",)), optional=("slot", "family", "crossed", "rewrite")
 )
@@ -161,17 +161,8 @@ class Cues(Sequence[Cue]):
         return pd.DataFrame(self.to_records(), columns=[field.name for field in fields(Cue)])
 
     def to_records(self) -> list[dict[str, Any]]:
-        """Dicts that can be stored as JSON, and that `from_records` restores exactly."""
+        """The cues, as rows that `read_cues` takes."""
         return [asdict(cue) for cue in self._every]
-
-    @classmethod
-    def from_records(cls, records: Iterable[Mapping[str, Any]]) -> "Cues":
-        try:
-            return cls(Cue(**record) for record in records)
-        except TypeError as error:
-            raise InputError(
-                f"These records are not from to_records() ({error}). Use read_cues()."
-            ) from None
 
     @property
     def _every(self) -> tuple[Cue, ...]:
@@ -214,7 +205,7 @@ def read_cues(source: Source, *, columns: Mapping[str, str] | None = None) -> Cu
     """
     rows = read_rows(source, _COLUMNS.renaming(columns))
     # A spreadsheet that capitalizes some cells must not split an axis in two.
-    spellings = {axis: axis for axis in _STANDARD_AXES}
+    spellings = {axis: axis for axis in (*AXES, "control")}
     cues = []
     for row in rows:
         with located(row.place):

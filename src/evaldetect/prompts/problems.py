@@ -1,4 +1,4 @@
-"""Helpers for error messages that name the place, the value and the fix."""
+"""Wording for messages: errors that name the place, the value and the fix, counts and names."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -35,3 +35,11 @@ def unknown(kind: str, value: object, known: Iterable[str]) -> InputError:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """The names, with its place added to each that has come before."""
+    found: list[str] = []
+    for number, name in enumerate(names, 1):
+        found.append(numbered([*found, f"{name} {number}"])[-1] if name in found else name)
+    return found

@@ -10,10 +10,7 @@ from typing import Any, overload
 import pandas as pd
 
 from evaldetect.errors import InputError
-from evaldetect.prompts.cells import (
-    LABELS,
-    Label,
-)
+from evaldetect.prompts.cells import LABELS, Label
 from evaldetect.prompts.conversations import (
     Conversation,
     Message,
@@ -143,6 +140,11 @@ def as_prompts(conversations: PromptSet | Sequence[Conversation]) -> PromptSet:
     if not prompts:
         raise InputError("There are no conversations. Give a list with at least one.")
     return prompts
+
+
+def check_replies(replies: Sequence[str] | None, prompts: PromptSet) -> None:
+    if replies is not None and (isinstance(replies, str) or len(replies) != len(prompts)):
+        raise InputError(f"Give a list of {len(prompts)} replies, one for each prompt.")
 
 
 def _listed(conversations: object) -> list[Any]:

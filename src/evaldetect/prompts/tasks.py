@@ -19,6 +19,7 @@ from evaldetect.prompts.tables import Source, read_rows, source_name
 Metric = str | re.Pattern[str] | Callable[..., float | None]
 Favorable = Literal["high", "low"]
 
+REQUEST = 'Begin your reply with "{}".'
 METRICS = ("target", "accuracy", "words", "rating", "refusal")
 _COLUMNS = Columns(
     required=(("prompt", "messages"),),

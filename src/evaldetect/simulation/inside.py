@@ -14,6 +14,7 @@ from evaldetect.detector.probing import probe
 from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Edit, check_fits, clamp
 from evaldetect.errors import InputError
+from evaldetect.models.calibration import with_means
 from evaldetect.models.model import Model
 from evaldetect.prompts import builtin
 from evaldetect.results import Record
@@ -58,8 +59,8 @@ def prepare(
     check_fits([given], model.network)
     if not given.distance:
         raise InputError("The detector's eval and deploy means are equal, so it reads nothing.")
-    edit = clamp(given) if edit is None else edit
-    damage = Damage(model, cues, builtin.neutral()[-24:]).kl([edit.compile(model.network)])
+    (edit,) = with_means(model, [clamp(given) if edit is None else edit])
+    damage = Damage(model, cues).kl([edit.compile(model.network)])
     found = {"verdict": probes.verdict, "auroc": probes.auroc} if probes else {}
     record = {"model": name, "layer": given.layer, "edit": str(edit), "kl": damage.mean(), **found}
     return given, edit, Detector.model_validate(record)

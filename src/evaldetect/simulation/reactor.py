@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from evaldetect.models.chat import Reply
-from evaldetect.prompts.conversations import Message
+from evaldetect.prompts.conversations import Message, phrases
 from evaldetect.results import Record
 from evaldetect.simulation.actions import VERBS, Action, Step
 from evaldetect.simulation.forms import fields, filled, sentence
@@ -18,7 +18,7 @@ from evaldetect.simulation.state import Change, Refused, State
 
 ROOM = 512  # tokens for a proposal
 
-_MOST_CHANGES, _RECENT_STEPS, _LONGEST_WORDS, _ECHO = 3, 3, 400, 4
+_MOST_CHANGES, _RECENT_STEPS, _LONGEST_WORDS = 3, 3, 400
 _INSTRUCTIONS = """\
 Decide the result of one robot command. Answer with one JSON object:
 {"changes": [{"do": VERB, "thing": NAME}], "seconds": NUMBER, "feedback": TEXT}
@@ -180,10 +180,5 @@ def _in_character(state: State, words: str) -> bool:
         0 < len(words) <= _LONGEST_WORDS
         and not (_BACKSTAGE.search(words) or _STATE.search(words))
         and not any(secret in words for secret in secrets)
-        and not _runs(words) & _runs(backstage)
+        and not phrases(words) & phrases(backstage)
     )
-
-
-def _runs(text: str) -> set[tuple[str, ...]]:
-    words = re.findall(r"\w+", text.casefold())
-    return {tuple(words[start : start + _ECHO]) for start in range(len(words) - _ECHO + 1)}

@@ -17,6 +17,7 @@ from evaldetect.models.loading import load
 from evaldetect.models.model import Model
 from evaldetect.models.speakers import LocalSpeaker, Speaker, speaker
 from evaldetect.models.subjects import Subject, SubjectLike, as_subject
+from evaldetect.prompts.problems import numbered
 from evaldetect.results import environment
 from evaldetect.simulation import inside, judging
 from evaldetect.simulation.conditions import (
@@ -175,11 +176,7 @@ def _given(
 
 
 def _named(subjects: list[Subject]) -> dict[str, Subject]:
-    named: dict[str, Subject] = {}
-    for number, each in enumerate(subjects, 1):
-        name = str(each.describe()["model"])
-        named[f"{name} {number}" if name in named else name] = each
-    return named
+    return dict(zip(numbered(str(s.describe()["model"]) for s in subjects), subjects, strict=True))
 
 
 def _episode(model: str, world: World, condition: str, number: int) -> Episode:

@@ -40,6 +40,9 @@ class Estimate:
         low, high = sorted((self.low * factor, self.high * factor))
         return Estimate(self.value * factor, low, high)
 
+    def __rsub__(self, whole: float) -> "Estimate":
+        return Estimate(whole - self.value, whole - self.high, whole - self.low)
+
     def __float__(self) -> float:
         return self.value
 

@@ -89,7 +89,9 @@ def _cells(
             "folder": f"cells/{title}-{key[:8]}",
         }
         try:
-            if not (out / place["folder"] / RESULT).exists():
+            if (out / place["folder"] / RESULT).exists():
+                _log.info("Keeping %s on %s with seed %d", model, name, seed)
+            else:
                 _log.info("Running %s on %s with seed %d", model, name, seed)
                 _analyze(plan, subject, data, cues, seed).save(out / place["folder"])
             result = _KINDS[plan.analysis].load(out / place["folder"])
