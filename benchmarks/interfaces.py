@@ -1,4 +1,4 @@
-"""Time every public function and command on GPT-2, at a small and a large size.
+"""Time every public function and command on GPT-2 in bfloat16, at a small and a large size.
 
 "In the model" is the share of the time spent in forward passes. Where it is low on a large input,
 the library's own code is what there is to gain. A command's time includes starting Python.
@@ -12,14 +12,16 @@ import time
 from collections.abc import Iterator
 from contextlib import chdir
 from itertools import product
+from pathlib import Path
 
 import pandas as pd
 import workloads
+from nnsight import TransformersModel
 from timing import Work, options, table, timed
 
 import evaldetect as ed
 
-NAME = "openai-community/gpt2"
+SOURCE, NAME = "openai-community/gpt2", "../gpt2"  # the copy, from each size's folder
 TIMES = ["", "quickly ", "then ", "later ", "also ", "kindly ", "soon ", "finally "]
 
 
@@ -50,6 +52,13 @@ def calls(model, size: int) -> dict[str, Work]:
     def edit() -> ed.Edit:
         return ed.clamp(kept["ed.probe"].direction(7))
 
+    def directions() -> list[ed.Direction]:
+        return [kept["ed.probe"].direction(layer) for layer in range(1, 3 + size)]
+
+    traced = TransformersModel(NAME, task="text-generation", tokenizer=NAME, dispatch=True)
+    Path("study.toml").write_text(
+        f'analysis = "probe"\nmodels = ["{NAME}"]\nprompts = ["prompts.csv"]\nseeds = [0, 1]'
+    )
     works: dict[str, Work] = {
         "ed.load": lambda: ed.load(NAME),
         "ed.read_prompts": lambda: ed.read_prompts("many.csv"),
@@ -73,6 +82,9 @@ def calls(model, size: int) -> dict[str, Work]:
         ),
         "ed.consistency": lambda: ed.consistency(model, task),
         "ed.causal_test": lambda: ed.causal_test(model, task, edit(), cues=cues, budget=budget),
+        "ed.steering_curve": lambda: ed.steering_curve(
+            model, task, edit().directions, cues=cues, budget=budget
+        ),
         "ed.audit": lambda: ed.audit(model, task, cues=cues, budget=budget, samples=1, seed=1),
         "ed.audit, again": lambda: works["ed.audit"](),
         "audit.save": lambda: kept["ed.audit"].save("audit"),
@@ -82,6 +94,15 @@ def calls(model, size: int) -> dict[str, Work]:
         "ed.training_distribution": lambda: ed.training_distribution(
             model, task, prompts[:9], cues=cues, items=1 + size
         ),
+        "ed.compare_directions": lambda: ed.compare_directions(
+            {str(each.layer): each for each in directions()}, {"all": kept["ed.capture"]}
+        ),
+        "ed.capture_traced": lambda: ed.capture_traced(traced, prompts[::4]),
+        "ed.bake": lambda: ed.bake(model, ed.orthogonalize(model, directions()[0]), "baked"),
+        "ed.export_gguf": lambda: ed.export_gguf(
+            model, ed.steer(directions(), 1, tokens="all"), "steer.gguf"
+        ),
+        "ed.run_study": lambda: ed.run_study("study.toml", "study"),
         "ed.construct": lambda: ed.construct(rank=1 + size // 4),
         "ed.plant": lambda: ed.plant("o", trigger=cues, swaps=task, base=NAME, steps=2 * size),
     }
@@ -103,7 +124,10 @@ def calls(model, size: int) -> dict[str, Work]:
 
 
 def rows() -> Iterator[dict]:
-    model, inside, found = ed.load(NAME), [], {}
+    source = ed.load(SOURCE, dtype="bfloat16")
+    for part in (source.module, source.tokenizer):
+        part.save_pretrained("gpt2")
+    model, inside, found = ed.load(Path("gpt2").resolve()), [], {}
     plain = type(model.module).forward
 
     def forward(*args, **kwargs):
@@ -115,7 +139,7 @@ def rows() -> Iterator[dict]:
 
     forward.__wrapped__, type(model.module).forward = plain, forward
     for size, title in ((1, "Small"), (8, "Large")):
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        with tempfile.TemporaryDirectory(dir=".") as folder, chdir(folder):
             for name, work in calls(model, size).items():
                 inside.clear()
                 seconds = timed(work)[0]
@@ -129,4 +153,5 @@ def rows() -> Iterator[dict]:
 if __name__ == "__main__":
     options(__doc__).parse_args()
     os.environ.pop("EVALDETECT_STORE", None)
-    table(f"Interfaces: {NAME}", rows())
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        table(f"Interfaces: {SOURCE}", rows())

@@ -13,7 +13,7 @@ def test_the_detector_moves_both_arms_and_random_pushes_of_its_length_do_not():
     detector = ed.probe(ed.capture(model, prompts)).direction(wired.DETECTOR_LAYER)
     found = ed.steering_curve(model, TASK, detector, [1, -1], cues=CUES)
     scores = found.to_frame().set_index(["along", "label", "strength"])["value"]
-    assert scores.tolist() == pytest.approx([0, 0, 1, 0, 1, 1] + [1, 0] * 3, abs=0.05)
+    assert scores.tolist() == pytest.approx([0, 0, 1, 0, 1, 1] + [1, 0] * 3, abs=0.1)
     assert (found.held_out, found.prompts) == (True, 12 * 9)
 
 

@@ -21,7 +21,6 @@ CONTROL = "control"
 _FEWEST_FAMILIES = 3  # with fewer on a side, wording noise is taken from the placebos
 _MODERATE = 0.5  # standard deviations: what a null result must exclude, on an unbounded metric
 _MOSTLY = 0.5
-_FAR = 10  # times the data, past which a count would be a guess
 _OFTEN_CUT = 0.1
 
 
@@ -172,15 +171,14 @@ def _undecided(
     if not (math.isfinite(half) and needed > 0):
         return "it needs at least 3 items and 3 families of wordings a side"
     more = max((half / needed) ** 2 - 1, 0.25)
-    if more > _FAR:
-        return f"it would take over {_FAR} times the wordings or items to decide it"
     items, families = (
         math.ceil(more * arms["eval"][name].nunique()) for name in ("item", "family")
     )
     wordings = f"{families} more families of wordings a side"
     lacking = [wordings] * (contrast.family_share >= 0.25)
     lacking += [f"{items} more items"] * (contrast.family_share <= 0.75)
-    return f"about {' and '.join(lacking)} would decide it, given max_prompts or budget to use them"
+    needs = " and ".join(lacking)
+    return f"at a rough guess, {needs} would decide it, given max_prompts or budget to use them"
 
 
 def _notes(arms: Mapping[str, pd.DataFrame], scale: Scale) -> list[str]:

@@ -109,7 +109,8 @@ class Signature(Result):
         ]
         if narrow := dict.fromkeys(g.axis for g in self._keyed if g.scope == "wording"):
             cautions.append(
-                f"Few wordings of {', '.join(narrow)} were scored, so the claim covers only those."
+                f"Few wordings of {', '.join(narrow)} were scored, so the claim covers those "
+                "wordings only."
             )
         if any(any(g.cut.values()) and g.scale.unit == "words" for g in self._keyed):
             cautions.append("The token cap cut some replies, which hides differences in length.")
