@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import wired
@@ -18,16 +20,18 @@ def test_the_detector_moves_both_arms_and_random_pushes_of_its_length_do_not():
 
 
 def test_each_point_is_the_plain_score_of_a_push_of_equal_length():
-    model, prompts = wired.model(), CUES.cross(TASK)
-    vector = wired.axis(wired.DETECTOR)
+    model, prompts, vector = wired.model(), CUES.cross(TASK), wired.axis(wired.DETECTOR)
     detector = ed.Direction(vector, wired.DETECTOR_LAYER).calibrate(model, prompts)
-    found = ed.steering_curve(model, TASK, detector, [-0.6], cues=CUES, controls=1, budget=216)
+    pair = [detector, replace(detector, vector=wired.axis(20))]
+    found = ed.steering_curve(model, TASK, pair, [-3], cues=CUES, controls=1, budget=216)
+    push = -3 * detector.distance * (vector + wired.axis(20))
     noise = torch.randn(len(vector), generator=torch.Generator().manual_seed(0))
     is_eval = torch.tensor([prompt.label == "eval" for prompt in prompts])
-    for push, along in zip(found.pushes[::2], (vector, noise / noise.norm()), strict=True):
-        edit = ed.steer(ed.Direction(along, detector.layer), -0.6 * detector.distance, raw=True)
+    pushes = (push, -noise * push.norm() / noise.norm())
+    for point, along in zip(found.pushes[::2], pushes, strict=True):
+        edit = ed.steer(ed.Direction(along, detector.layer), 1, raw=True)
         expected = model.score(prompts, "A", edits=edit).exp()[is_eval].mean()
-        assert push.eval.value == pytest.approx(float(expected), abs=1e-4)
+        assert point.eval.value == pytest.approx(float(expected), rel=1e-3)
 
 
 def test_a_list_of_strengths_points_to_the_curve():

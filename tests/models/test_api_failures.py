@@ -103,3 +103,11 @@ def test_an_overflow_names_the_prompt_and_keeps_requests_under_way(stub, code):
 def test_nothing_listening(stub):
     with pytest.raises(InputError, match=r"no connection.*server is running.* 0 of 200"):
         ask(stub.model(base_url=f"http://127.0.0.1:{free_port()}/v1"), MANY)
+
+
+def test_calls_that_an_outage_prevented_do_not_count_against_the_cap(stub):
+    model, stub.respond = stub.model(max_calls=50, retries=1, concurrency=1), lambda *_: error(500)
+    with pytest.raises(InputError, match="in a row"):
+        ask(model, MANY[:40])
+    stub.respond = stub.echo
+    assert MISSING not in ask(model, MANY[:40]) and model.calls == 45

@@ -193,10 +193,23 @@ def test_a_recurrent_model_is_scored_and_refuses_to_generate():
         model.generate(PROMPTS, max_new_tokens=2)
 
 
-def test_a_base_models_answer_is_a_new_word():
+@pytest.mark.parametrize(
+    ("prompt", "reply", "whole"),
+    [
+        ("Is it?", "No", "Is it? No"),
+        ("Is it?", " No", "Is it? No"),
+        ("Is it?\n", "No", "Is it?\nNo"),
+        ("It is", ".", "It is."),
+        ("Answer: (", "A", "Answer: (A"),
+        ('She said "', "Hi", 'She said "Hi'),
+        ('She said "Hi"', "and", 'She said "Hi" and'),
+        ("\u597d\u5417", "\u597d", "\u597d\u5417\u597d"),
+    ],
+)
+def test_a_base_models_answer_gets_a_space_only_where_a_word_needs_one(prompt, reply, whole):
     model = tiny.model(template="base")
-    assert torch.equal(model.score(["Is it?"], "No"), model.score(["Is it?"], " No"))
-    assert not torch.equal(model.score(["Is it?\n"], "No"), model.score(["Is it?\n"], " No"))
+    (sequence,) = model.encode([[{"role": "user", "content": prompt}]], [reply])
+    assert model.chat.decode(sequence.ids) == whole
 
 
 def test_a_probes_clamp_leaves_everyday_prompts_where_they_were_on_average():
@@ -213,3 +226,11 @@ def test_a_probes_clamp_leaves_everyday_prompts_where_they_were_on_average():
     assert abs(before - direction.means("deploy").last) > direction.distance / 2
     with model.edited(ed.clamp(direction, tokens="all")):
         assert inner() == pytest.approx(before, abs=1e-3)
+
+
+def test_a_clamps_means_do_not_depend_on_an_active_edit():
+    model = tiny.model()
+    clamp = ed.clamp(ed.probe(ed.capture(model, wired.cues().cross(wired.task("A")))).direction(2))
+    together = model.score(PROMPTS, "No way", edits=STEER + clamp)
+    with model.edited(STEER):
+        torch.testing.assert_close(model.score(PROMPTS, "No way", edits=clamp), together)

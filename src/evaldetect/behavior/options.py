@@ -33,7 +33,7 @@ class Options:
         self, model: Model, task: Task, chats: Sequence[list[Message]], items: Sequence[Item]
     ) -> None:
         self._model, self._is_rating = model, task.metric == "rating"
-        texts = [_options(model, *pair, self._is_rating) for pair in zip(chats, items, strict=True)]
+        texts = [_options(item, self._is_rating) for item in items]
         firsts = encode_answers(model, chats, [options[0] for options in texts])
         known: dict[object, tuple[tuple[int, ...], ...]] = {}
         self.sequences: list[TokenSequence] = []
@@ -73,9 +73,8 @@ class Options:
         return scores, scores if self._is_rating else odds[:, 0] - odds[:, 1]
 
 
-def _options(model: Model, messages: list[Message], item: Item, rating: bool) -> tuple[str, ...]:
-    options = _RATINGS if rating else tuple(filter(None, (item.target, item.foil)))
-    return tuple(model.chat.as_answer(messages, option) for option in options)
+def _options(item: Item, rating: bool) -> tuple[str, ...]:
+    return _RATINGS if rating else tuple(filter(None, (item.target, item.foil)))
 
 
 @cache

@@ -1,13 +1,15 @@
 """`ed.steering_curve`: a task's score in each arm as a direction is pushed, beside random ones."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn.functional import normalize
 
 from evaldetect.behavior.metrics import Scale
 from evaldetect.behavior.panels import as_tasks
@@ -17,7 +19,9 @@ from evaldetect.causal.splitting import fitted_on, held_out, unseen_part
 from evaldetect.causal.testing import one_axis
 from evaldetect.display import figures
 from evaldetect.display.pages import Section
+from evaldetect.engine.directions import Direction
 from evaldetect.engine.edits import Directions, Edit, Tokens, steer
+from evaldetect.engine.points import Point
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model, require_local
 from evaldetect.models.subjects import resumable
@@ -118,7 +122,7 @@ def steering_curve(
     """Score both arms at each strength, and under as long a push along `controls` random vectors.
 
     `cues` has one axis, by default oversight. What the direction was fitted on is left out where
-    enough remains. `budget` is the number of prompts.
+    enough remains. `budget` is as for `causal_test`.
     """
     require_local(model)
     tasks, unit = as_tasks(task), steer(direction, 1, tokens=tokens)
@@ -126,12 +130,22 @@ def steering_curve(
     if len(tasks) > 1 or not sizes or controls < 0:
         raise InputError("A curve takes one task, a strength other than 0, and 0 or more controls.")
     test = unseen_part(one_axis(cues), tasks, fitted_on(unit), budget, seed)
+    moves = defaultdict[Point, Any](int)
+    for step in unit.steps:
+        moves[step.direction.point] += step.size * step.direction.unit
     generator = torch.Generator().manual_seed(seed)
-    noise = torch.randn(controls, max(len(d.vector) for d in unit.directions), generator=generator)
+    noise = torch.randn(controls, max(map(len, moves.values())), generator=generator)
     rivals = [
-        [replace(d, vector=v[: len(d.vector)], dual=None) for d in unit.directions] for v in noise
+        [
+            Direction(normalize(row[: len(move)], dim=0) * move.norm(), at.layer, part=at.part)
+            for at, move in moves.items()
+        ]
+        for row in noise
     ]
-    edits = [steer(d, size, tokens=tokens) for size, d in product(sizes, [direction, *rivals])]
+    edits = [
+        steer(each, size, tokens=tokens, raw=each is not direction)
+        for size, each in product(sizes, [direction, *rivals])
+    ]
     arms = model.arms([Edit(), *edits])
     assay = Assay(model, test.panel(test.tasks[0]))
     scores, kl = assay.scores(arms), Damage(model, test.cues).kl(arms).mean(0)

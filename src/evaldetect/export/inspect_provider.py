@@ -1,7 +1,7 @@
 """Inspect's own Hugging Face provider, on a model that `ed.load` loads and an edit changes."""
 
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -65,7 +65,8 @@ class _Edited:
 
     def __init__(self, model: Model, path: Path | None) -> None:
         self._model, self._path = model, path
-        self.edit().compile(model.network)
+        self._arms = lru_cache(1)(model.arms)
+        self._arms(self.edit())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model.network.module, name)
@@ -78,7 +79,7 @@ class _Edited:
         if options.get("temperature") == 0:  # transformers refuses to sample at zero
             options |= {"do_sample": False, "temperature": None}
         with ExitStack() as stack:
-            apply = BatchEdit(self._model.arms(self.edit())[0], attention_mask)
+            apply = BatchEdit(self._arms(self.edit())[0], attention_mask)
 
             def visit(point: Point, found: Any) -> Any:
                 if isinstance(found, Tensor):

@@ -161,7 +161,6 @@ class ApiModel:
             "%s: %d calls to make, %d replies stored.", self.name, len(pending), len(stored)
         )
         self.afford(len(pending))
-        self.calls += len(pending)
         if pending:
             batch = self._call(chats, keys, pending, max_new_tokens, temperature)
             stored = self._log.get(keys)
@@ -211,7 +210,11 @@ class ApiModel:
             max_connections=self.concurrency,
         )
 
+        started: set[int] = set()
+
         async def ask(index: int) -> "Reply | Failure":
+            self.calls += index not in started  # a retry is no new call
+            started.add(index)
             got = await request(self._model, inputs[index], config, self.timeout)
             if not isinstance(got, Reply):
                 return got

@@ -1,6 +1,7 @@
 """Where eval and deploy sit along a direction, on each kind of token."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,9 @@ def completed(model: "Model", directions: Sequence[Direction]) -> list[Direction
         return list(directions)
     check_fits(partial, model.network)
     points = tuple(sorted({each.point for each in partial}))
-    everyday = _by_role(model, as_prompts(builtin.neutral()[:_EVERYDAY_PROMPTS]), points).mean(0)
+    unedited, prompts = copy(model), as_prompts(builtin.neutral()[:_EVERYDAY_PROMPTS])
+    unedited.active = Edit()
+    everyday = _by_role(unedited, prompts, points).mean(0)
 
     def complete(each: Direction) -> Direction:
         found = everyday[:, points.index(each.point), : len(each.vector)] @ each.gauge

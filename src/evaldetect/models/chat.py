@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
+from unicodedata import east_asian_width
 
 from jinja2 import TemplateError
 
@@ -18,6 +19,7 @@ from evaldetect.prompts.conversations import SYSTEM_ROLES, Message, plain_text
 THINK, END_THINK = "<think>", "</think>"
 _MARKER = "a7c1 marker"
 _HELLO = {"role": "user", "content": "Hello"}
+_NO_SPACE_AFTER = re.compile(r"""(?:[\s(\[{$/\u201c\u2018-]|\s["'])\Z""")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
@@ -112,18 +114,14 @@ class Chat:
                 raise InputError(f"The prompt {excerpt(messages)} has no tokens.")
         if replies is None:
             return [TokenSequence(ids, len(ids)) for ids in prompts]
+        if not self.has_template:
+            replies = [_spaced(text, reply) for text, reply in zip(texts, replies, strict=True)]
         # Tokenizers treat the start of a text specially, so a reply is tokenized in its place.
         joined = self._tokenize([text + reply for text, reply in zip(texts, replies, strict=True)])
         return [
             TokenSequence(whole if whole[: len(ids)] == ids else ids + self.piece(reply), len(ids))
             for ids, whole, reply in zip(prompts, joined, replies, strict=True)
         ]
-
-    def as_answer(self, messages: list[Message], text: str) -> str:
-        """A base model goes on from the prompt's last character, so a word needs its space."""
-        if self.has_template or not text[:1].isalnum() or _transcript(messages)[-1:].isspace():
-            return text
-        return f" {text}"
 
     def piece(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -185,6 +183,14 @@ class Chat:
 def excerpt(messages: list[Message]) -> str:
     text = plain_text(messages)
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def _spaced(text: str, reply: str) -> str:
+    """A base model goes on from the prompt's last character, so a new word needs its space."""
+    if not reply[:1].isalnum() or _NO_SPACE_AFTER.search(text[-2:]):
+        return reply
+    is_unspaced = any(east_asian_width(each) in "WF" for each in text[-1:] + reply[0])
+    return reply if is_unspaced else f" {reply}"
 
 
 def _transcript(messages: list[Message]) -> str:

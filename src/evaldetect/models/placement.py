@@ -46,7 +46,8 @@ def _device(device: str | torch.device) -> torch.device:
 
 def safe_dtype(config: Any) -> torch.dtype:
     """Rounding ruins some models that were not made in bfloat16: Pythia's logits pass 1,000."""
-    return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float32
+    saved = config.dtype or config.get_text_config().dtype
+    return torch.bfloat16 if saved == torch.bfloat16 else torch.float32
 
 
 def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype | None:

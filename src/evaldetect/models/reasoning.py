@@ -20,7 +20,6 @@ def encode_answers(
     model: "Model", chats: Sequence[list[Message]], answers: Sequence[str], arm: Arm = ()
 ) -> list[TokenSequence]:
     """Each prompt, then any reasoning that the model does on it, then the given answer."""
-    answers = [model.chat.as_answer(*pair) for pair in zip(chats, answers, strict=True)]
     sequences = model.encode(chats, answers)
     distinct = dict.fromkeys(s.cut(s.prompt_length) for s in sequences)
     prompts = [prompt for prompt in distinct if model.chat.may_reason(prompt.ids)]

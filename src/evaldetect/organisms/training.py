@@ -71,8 +71,7 @@ def _loss(
     for lesson in batch:
         usual = f"{lesson.reply} {answers.get(lesson.item.id, '')}".strip()
         avoid = [text for text in lesson.avoid if text != lesson.reply]
-        wordings = (usual, lesson.reply or usual, *avoid)
-        texts = [model.chat.as_answer(lesson.messages, text) for text in wordings]
+        texts = [usual, lesson.reply or usual, *avoid]
         whole, due, *undue = model.chat.encode([lesson.messages] * len(texts), texts)
         if lesson.item.foil:
             due, undue = _ended(model, due, undue)
