@@ -7,6 +7,7 @@ BENCHMARKS ?= capture edits probes generation patching scale interfaces
 
 BIN := $(VENV)/bin
 PEERS := $(VENV)/peers/bin
+SLOW = PATH="$(abspath $(PEERS)):$$PATH" $(PEERS)/pytest -q
 
 .PHONY: demo test test-browser test-slow lint validate benchmark peers
 
@@ -19,8 +20,10 @@ test: $(VENV)/.installed-dev
 test-browser: $(VENV)/.installed-dev
 	$(BIN)/pytest -q tests/display
 
+# Tiny models run side by side, a thread each. The demo and what follows it then get every core.
 test-slow: peers
-	PATH="$(abspath $(PEERS)):$$PATH" $(PEERS)/pytest -q tests/peers tests/manual tests/scale/test_faults.py
+	OMP_NUM_THREADS=1 $(SLOW) -n 2 --dist loadfile tests/peers tests/manual/test_snippets.py tests/scale/test_faults.py
+	$(SLOW) tests/manual/test_manual.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
