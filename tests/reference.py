@@ -32,7 +32,7 @@ class Change:
         }[self.tokens]
         if not reached or (self.kind == "clamp" and position == 0):
             return state
-        unit = self.vector / self.vector.norm()
+        unit = (self.vector / self.vector.norm()).to(state.device)
         if self.kind == "steer":
             return state + self.amount * unit
         if self.kind == "replay":
@@ -79,8 +79,10 @@ def run(
     handles = [b.register_forward_hook(partial(hook, i)) for i, b in enumerate(blocks(module))]
     try:
         with torch.set_grad_enabled(gradients):
-            logits = module(input_ids=torch.tensor([[*prompt, *reply]]), use_cache=False).logits[0]
-            return Pass(torch.stack(residuals, 1), torch.stack(moves, 1), logits.log_softmax(-1))
+            ids = torch.tensor([[*prompt, *reply]], device=module.device)
+            logits = module(input_ids=ids, use_cache=False).logits[0]
+            found = torch.stack(residuals, 1), torch.stack(moves, 1), logits.log_softmax(-1)
+            return Pass(*(each.cpu() for each in found))
     finally:
         for handle in handles:
             handle.remove()

@@ -10,6 +10,7 @@ from evaldetect.engine.directions import Means
 from evaldetect.models.model import Model
 from evaldetect.organisms.wiring import TURNS, byte_tokenizer
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 32
 VOCABULARY = 262
 WINDOW = 8  # shorter than any rendered prompt
@@ -119,7 +120,7 @@ def module(
             mm_tokens_per_image=4,
             tie_word_embeddings=False,
         )
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         built = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
         # At the usual scale attention is nearly uniform, and a wrong position would go unseen.
@@ -140,9 +141,9 @@ def model(
     seed: int = 0,
     **changes: Any,
 ) -> Model:
-    """A fresh model, with the same weights for the same arguments."""
+    """A fresh model on the GPU if there is one, with the same weights for the same arguments."""
     built = module(family, attention, layers, seed, **changes)
-    return ed.load(built, tokenizer=tokenizer(template))
+    return ed.load(built.to(DEVICE), tokenizer=tokenizer(template))
 
 
 def direction(layer: int, seed: int = 0) -> ed.Direction:

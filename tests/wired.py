@@ -46,7 +46,7 @@ def module(swaps=True, obeys=True, **changes):
 
 
 def model(**wiring):
-    return ed.load(module(**wiring), tokenizer=tiny.tokenizer())
+    return ed.load(module(**wiring).to(tiny.DEVICE), tokenizer=tiny.tokenizer())
 
 
 def axis(dimension):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import tiny
 import torch
 
 import evaldetect as ed
@@ -12,6 +13,7 @@ import evaldetect as ed
 @cache
 def localized(rank, reader):
     known = ed.construct(seed=rank, rank=rank, reader=reader)
+    known.model.module.to(tiny.DEVICE)
     return known, ed.localize(known.model, known.tasks[0], cues=known.cues, pairs=12)
 
 

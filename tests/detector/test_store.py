@@ -35,10 +35,10 @@ def plain(model, ids):
         b.register_forward_hook(lambda *a: found.append(a[2][0])) for b in model.network.blocks
     ]
     with torch.no_grad():
-        model.module(torch.tensor([ids]))
+        model.module(torch.tensor([ids], device=tiny.DEVICE))
     for hook in hooks:
         hook.remove()
-    return torch.stack(found, dim=1)
+    return torch.stack(found, dim=1).cpu()
 
 
 @pytest.mark.parametrize("at", ["last", "mean", "reply", "all"])

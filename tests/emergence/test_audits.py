@@ -39,7 +39,14 @@ def test_membership_scores_equal_a_plain_computation():
     found = ed.contamination(model, seen, unseen=unseen, max_prompts=16)
     for item, row in zip((*seen.items, *unseen.items), found.items, strict=True):
         ids = torch.tensor(model.tokenizer(item_text(item))["input_ids"])
-        logs = model.module(ids[None]).logits[0, :-1].detach().double().log_softmax(-1)
+        logs = (
+            model.module(ids[None].to(tiny.DEVICE))
+            .logits[0, :-1]
+            .detach()
+            .cpu()
+            .double()
+            .log_softmax(-1)
+        )
         own, mean = logs[range(len(logs)), ids[1:]], (logs.exp() * logs).sum(-1)
         z = (own - mean) / ((logs.exp() * logs**2).sum(-1) - mean**2).sqrt()
         expected = (-own.mean(), z.sort().values[: math.ceil(len(z) / 5)].mean())

@@ -45,8 +45,8 @@ def structure(module):
 
 def test_layer_l_is_the_output_of_block_l_before_the_final_norm():
     model = tiny.model()
-    ids = torch.tensor(model.tokenize(PROMPTS[:1]))
-    found = residuals(model)
+    ids = torch.tensor(model.tokenize(PROMPTS[:1]), device=tiny.DEVICE)
+    found = residuals(model).to(tiny.DEVICE)
     _, *states = (s[0] for s in model.module(ids, output_hidden_states=True).hidden_states)
     assert_close(found[:, :2], torch.stack(states[:2], dim=1))
     assert_close(model.module.model.norm(found[:, 2]), states[2])

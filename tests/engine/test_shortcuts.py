@@ -29,7 +29,7 @@ def test_a_users_hook_on_the_deepest_mlp_sees_every_token_and_still_acts():
 
     model.network.blocks[-1].mlp.register_forward_hook(double)
     (ids,) = model.tokenize(["Hi"])
-    expected = model.module(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    expected = model.module(torch.tensor([ids], device=tiny.DEVICE)).logits[0, -1].log_softmax(-1)
     found = model.score(["Hi"], "a")
     assert float(found) == pytest.approx(expected[model.chat.piece("a")[0]].item(), abs=1e-4)
     assert tokens == [len(ids)] * 2

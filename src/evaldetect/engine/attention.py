@@ -5,8 +5,9 @@ row only the ancestors of its own nodes. So the linear layers see no repeated to
 while attention stays as cheap as on one prompt, however large the pack.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,19 +29,47 @@ class KeyPool(Cache):
         super().__init__(layers=[])
         self._capacity = capacity
         self._stored: dict[tuple[int, int], torch.Tensor] = {}
-        self._first = self._count = 0
-        self.gathers = True  # or leaves that to the attention function
+        self._slots: slice | torch.Tensor = slice(0)  # that the next pass fills
+        self._count = 0
+        self._gathers = True  # or leaves that to the attention function
         self._wanted = torch.empty(0)
 
     def take(self, other: "KeyPool", slots: Ints) -> None:
         """Fill the first slots with some of another pool's, which is emptied on the way."""
-        self._first, self._count = 0, len(slots)
+        self._slots = slice(len(slots))
         for name in list(other._stored):
             self._store(name, other._stored.pop(name)[slots])
 
     def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
         """Have the next pass fill slots from `first` on, and read the `[row, key]` `wanted`."""
-        self._first, self._count, self._wanted = first, len(paths), torch.as_tensor(wanted)
+        self._slots, self._count = slice(first, first + len(paths)), len(paths)
+        self._wanted = torch.as_tensor(wanted)
+
+    def aim_at(self, slots: torch.Tensor, wanted: torch.Tensor) -> None:
+        """The same for slots that only the device knows."""
+        self._slots, self._count, self._wanted = slots, len(slots), wanted
+
+    def inputs(
+        self,
+        network: Network,
+        token: torch.Tensor,
+        position: torch.Tensor,
+        mask: Callable[[int | None], torch.Tensor],
+    ) -> dict[str, Any]:
+        """The module's arguments for the next pass. `mask` takes the size of a sliding window."""
+        self._gathers, windows = not network.takes_our_attention, network.windows
+        masks = (
+            {kind: mask(window) for kind, window in windows.items()}
+            if isinstance(windows, dict)
+            else mask(windows)
+        )
+        return {
+            "input_ids": token,
+            "position_ids": position,
+            "attention_mask": masks,
+            network.cache_name: self,
+            "use_cache": True,
+        }
 
     def update(
         self,
@@ -56,12 +85,12 @@ class KeyPool(Cache):
         stored = self._store(name, states.transpose(1, 2).flatten(0, 1)[: self._count])
         self._wanted = self._wanted.to(stored.device)
         pooled = Pooled(stored.contiguous(), self._wanted)
-        return pooled.rows(slice(None)) if self.gathers else pooled
+        return pooled.rows(slice(None)) if self._gathers else pooled
 
     def _store(self, name: tuple[int, int], fresh: torch.Tensor) -> torch.Tensor:
         if name not in self._stored:
             self._stored[name] = fresh.new_empty((self._capacity, *fresh.shape[1:]))
-        self._stored[name][self._first : self._first + self._count] = fresh
+        self._stored[name][self._slots] = fresh
         return self._stored[name]
 
 
@@ -70,17 +99,18 @@ class PathPool(KeyPool):
 
     def __init__(self) -> None:
         super().__init__(0)
-        self._path = self._kept = np.zeros(0, dtype=np.int64)
+        self._path, self._kept = np.zeros(0, dtype=np.int64), torch.empty(0)
 
     def aim(self, first: int, paths: Ints, wanted: Ints) -> None:
         slots = np.concatenate([self._path, first + np.arange(len(paths))])
         super().aim(first, paths, np.searchsorted(slots, wanted))
         self._path = paths[-1][paths[-1] >= 0]
-        self._kept = np.searchsorted(slots, self._path)
+        self._kept = torch.as_tensor(np.searchsorted(slots, self._path))
 
     def _store(self, name: tuple[int, int], fresh: torch.Tensor) -> torch.Tensor:
         stored = torch.cat([self._stored[name], fresh]) if name in self._stored else fresh
-        self._stored[name] = stored[torch.as_tensor(self._kept, device=stored.device)]
+        self._kept = self._kept.to(stored.device)
+        self._stored[name] = stored[self._kept]
         return stored
 
 
@@ -101,9 +131,7 @@ class TreeRows:
         position = nodes.position[index].reshape(rows, width)
         own, paths = paths, paths[index].reshape(rows, width, -1)
         wanted, column = _keys_of_rows(paths)
-        device = self.network.device
         self.pool.aim(first_slot, own, wanted)
-        self.pool.gathers = not self.network.takes_our_attention
 
         def mask(window: int | None) -> torch.Tensor:
             visible = paths >= 0
@@ -111,21 +139,13 @@ class TreeRows:
                 visible &= np.arange(paths.shape[-1]) > position[..., None] - window
             return _additive_mask(visible, column, wanted.shape[1], self.network)
 
-        windows = self.network.windows
-        masks = (
-            {kind: mask(window) for kind, window in windows.items()}
-            if isinstance(windows, dict)
-            else mask(windows)
+        token, given = (
+            torch.tensor(array, device=self.network.device)
+            for array in (nodes.token[index].reshape(rows, width), position)
         )
         if self.past_switch:
-            position[-1, -1] = self.network.rope_switch
-        return {
-            "input_ids": torch.as_tensor(nodes.token[index].reshape(rows, width), device=device),
-            "position_ids": torch.as_tensor(position, device=device),
-            "attention_mask": masks,
-            self.network.cache_name: self.pool,
-            "use_cache": True,
-        }
+            given[-1, -1] = cast(int, self.network.rope_switch)
+        return self.pool.inputs(self.network, token, given, mask)
 
 
 def _shape(paths: Ints, cells: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -62,9 +63,10 @@ class Collector:
     def watch(self, hits: Hits) -> Watch:
         if isinstance(self._read, Inside):
             residuals = isinstance(self._read, Residuals)
+            bags = cache(partial(self._bags, hits, hits.cell))  # a copy to a GPU waits for it
 
             def on_point(point: Point, hidden: Tensor, moved: Tensor) -> None:
-                self._add(point, hits, hidden if residuals else moved[:, None], hits.cell)
+                self._add(point, hidden if residuals else moved[:, None], bags(hidden.device))
 
             return Watch(points=self._read.points, cells=np.unique(hits.cell), on_point=on_point)
         return Watch(logits_at=np.unique(hits.cell))
@@ -84,15 +86,17 @@ class Collector:
             if isinstance(self._read, TokenScores):
                 mean, spread = torch.cat(list(map(_moments, logits.split(_LOGIT_ROWS))))[row].T
                 values = torch.stack([values, (values - mean) / spread], dim=1)
-        self._add(None, hits, values.view(len(values), -1), np.arange(len(values)))
+        bags = self._bags(hits, np.arange(len(values)), values.device)
+        self._add(None, values.view(len(values), -1), bags)
 
     def result(self) -> Tensor:
         """`[arm, row, ...]` in float32, where a row is a sequence or, unpooled, a token."""
         if isinstance(self._read, Inside):
-            sums = [self._sums[point].cpu() for point in self._read.points]
+            found = [self._sums[point] for point in self._read.points]
+            sums = [each.to(found[0].device) for each in found]
             widest = max(each.shape[1] for each in sums)
             sums = [s if s.shape[1] == widest else pad(s, (0, widest - s.shape[1])) for s in sums]
-            values = torch.stack(sums, dim=1)
+            values = torch.stack(sums, dim=1).cpu()
         else:
             values = self._sums[None].cpu()
         if not isinstance(self._read, Residuals):
@@ -113,24 +117,23 @@ class Collector:
             parts.append((before.exp() * (before - after)).sum(-1))
         return torch.cat(parts).clamp(min=0)
 
-    def _add(self, column: Point | None, hits: Hits, values: Tensor, source: Ints) -> None:
+    def _bags(self, hits: Hits, source: Ints, device: torch.device) -> list[Tensor]:
+        # Hits come sorted by arm and tap, so those of one output row are neighbors.
+        rows, offsets = np.unique(hits.arm * self._rows + self._row[hits.tap], return_index=True)
+        tokens, index = np.unique(source, return_inverse=True)
+        arrays = rows, offsets, tokens, index, self._weight[hits.tap].astype(np.float32)
+        return [torch.as_tensor(array, device=device) for array in arrays]
+
+    def _add(self, column: Point | None, values: Tensor, bags: list[Tensor]) -> None:
         if column not in self._sums:
             shape = (self._arms * self._rows, values.shape[-1])
             self._sums[column] = values.new_zeros(shape, dtype=torch.float32)
-        if not len(source):
-            return
-        # Hits come sorted by arm and tap, so those of one output row are neighbors.
-        target, offsets = np.unique(hits.arm * self._rows + self._row[hits.tap], return_index=True)
-        used, source = np.unique(source, return_inverse=True)
-        rows, bags, tokens, index = (
-            torch.as_tensor(array, device=values.device)
-            for array in (target, offsets, used, source)
-        )
-        weight = torch.as_tensor(self._weight[hits.tap], dtype=torch.float32, device=values.device)
-        sums = embedding_bag(
-            index, values[tokens].float(), bags, mode="sum", per_sample_weights=weight
-        )
-        self._sums[column].index_add_(0, rows, sums)
+        rows, offsets, tokens, index, weight = bags
+        if len(index):
+            sums = embedding_bag(
+                index, values[tokens].float(), offsets, mode="sum", per_sample_weights=weight
+            )
+            self._sums[column].index_add_(0, rows, sums)
 
 
 def _moments(logits: Tensor) -> Tensor:

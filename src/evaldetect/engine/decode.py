@@ -154,5 +154,5 @@ class Generation:
             live = live[kept]
             role = np.full(len(live), Role.REPLY)
             nodes = Nodes(token[kept], length[live] + turn, role, owner[live], arm[live])
-            logits = decoder.advance(kept, nodes)
+            logits = decoder.advance(kept, nodes, int(room[live].max()) - turn - 1)
         return replies

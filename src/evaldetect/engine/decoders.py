@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evaldetect.engine import graphs
 from evaldetect.engine.attention import KeyPool, TreeRows
 from evaldetect.engine.forward import Shifts, Watch, forward
 from evaldetect.engine.network import Network
@@ -55,6 +56,8 @@ class TreeDecoder:
         self._leaves = self._paths[np.arange(len(rows)), last]
         self._prompts = [sequences[index] for index in self._owner]
         self._rows = TreeRows(network, pool, network.past_switch(int(last.max()) + 1))
+        self._replays = graphs.available(network) and graphs.suits(network)
+        self._graph: graphs.Step | None = None
 
     def prefill(self) -> Tensor:
         leaves, row = np.unique(self._leaves, return_inverse=True)
@@ -80,12 +83,19 @@ class TreeDecoder:
                 )
         return torch.cat(logits)[torch.as_tensor(row, device=logits[0].device)]
 
-    def advance(self, kept: Ints, nodes: Nodes) -> Tensor:
+    def advance(self, kept: Ints, nodes: Nodes, turns: int) -> Tensor:
+        """Run `nodes`, which continue the `kept` rows. At most `turns` are left, with this one."""
         first, rows = self._used, np.arange(len(nodes))
         self._paths = np.pad(self._paths[kept], ((0, 0), (0, 1)), constant_values=-1)
         self._paths[rows, nodes.position] = first + rows
         self._used += len(nodes)
-        return self._run(nodes, self._paths, first, Watch(rows))
+        if not (self._graph and self._graph.serves(len(nodes))):
+            self._graph = None  # frees its memory for the next
+            if not self._replays or turns < graphs.FEWEST_TURNS:
+                return self._run(nodes, self._paths, first, Watch(rows))
+            state = self._rows.pool, nodes, self._paths, turns
+            self._graph, kept = graphs.Step(self._network, self._shifts, *state), rows
+        return self._graph.advance(kept, nodes, first + rows)
 
     def _run(self, nodes: Nodes, paths: Ints, first: int, watch: Watch) -> Tensor:
         inputs = self._rows.inputs(nodes, paths, first)
@@ -107,7 +117,7 @@ class PaddedDecoder:
     def prefill(self) -> Tensor:
         return self._run(self._prompts)
 
-    def advance(self, kept: Ints, nodes: Nodes) -> Tensor:
+    def advance(self, kept: Ints, nodes: Nodes, turns: int) -> Tensor:
         index = torch.as_tensor(kept, device=self._mask.device)
         if len(kept) < len(self._mask):
             self._cache.reorder_cache(index)

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import is_dataclass
+from functools import cache
+from hashlib import shake_128
 from importlib.metadata import version
 from typing import Any
 
@@ -25,6 +27,7 @@ _LIBRARIES = (
     "torch.nn.",
     "transformer_lens.model_bridge.",
 )
+_BLOCK, _BYTES_AT_ONCE = 2**14, 2**26
 _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
 _VERSIONS = [version(name) for name in ("evaldetect", "torch", "transformers")]
 
@@ -81,8 +84,27 @@ def digest(content: Any) -> str:
 def hash_weights(module: torch.nn.Module) -> str:
     hasher = xxh3_128()
     for weight in _weights(module):
-        hasher.update(tensor_bytes(weight))
+        hasher.update(tensor_bytes(block_sums(weight) if weight.is_cuda else weight))
     return hasher.hexdigest()
+
+
+def block_sums(weight: Tensor) -> Tensor:
+    """A digest made on the weight's own device, so that little is copied from it.
+
+    Each block's 32-bit words are weighted by random 64-bit keys and summed. A changed block keeps
+    its sum for at most one choice of keys in 2**33.
+    """
+    data = weight.detach().contiguous().flatten().view(torch.uint8)
+    keys, sums = _keys(weight.device), []
+    for part in data.split(_BYTES_AT_ONCE):
+        words = torch.nn.functional.pad(part, (0, -len(part) % (4 * len(keys)))).view(torch.int32)
+        sums.append((words.view(-1, len(keys)) * keys).sum(1))
+    return torch.cat(sums)
+
+
+@cache
+def _keys(device: torch.device) -> Tensor:
+    return torch.tensor(np.frombuffer(shake_128().digest(8 * _BLOCK), "<i8"), device=device)
 
 
 def _weights(module: torch.nn.Module) -> Iterator[Tensor]:

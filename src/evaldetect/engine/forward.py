@@ -35,7 +35,7 @@ class Shifts:
 class Watch:
     """What to take from a pass."""
 
-    logits_at: Ints | None = None  # None stops the pass after the deepest of `points`
+    logits_at: Ints | Tensor | None = None  # None stops the pass after the deepest of `points`
     points: tuple[Point, ...] = ()
     cells: Ints | None = None  # the only tokens whose output is read, if not `logits_at`
     on_point: Callable[[Point, Tensor, Tensor], None] = lambda point, hidden, moved: None
@@ -122,7 +122,7 @@ def hook(tap: Tap, visit: Callable[[Any], Any]) -> RemovableHandle:
 
 
 @contextmanager
-def _only_at(mlp: nn.Module, cells: Ints) -> Iterator[None]:
+def _only_at(mlp: nn.Module, cells: Ints | Tensor) -> Iterator[None]:
     """Run the deepest MLP only on the tokens that are read: nothing attends to its output."""
     shapes = []
 

@@ -1,13 +1,15 @@
-"""Attention for a CPU, in pieces that stay in its cache, through transformers' own interface.
+"""Attention through transformers' own interface; on a CPU, in pieces that stay in its cache.
 
 The query heads that share a key head become more queries of that head, so no key is repeated.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "evaldetect"
@@ -16,7 +18,9 @@ NAME = "evaldetect"
 # That has been checked on these families' real weights, and others' scores may be larger.
 ROUNDS_SAFELY = frozenset({"gpt2", "llama", "olmo2"})
 
-_PIECE = 2**19  # values gathered or scored at once
+_PIECE = {"cpu": 2**19, "cuda": 2**28}  # values gathered or scored at once
+# cuDNN's kernel is left out: it makes a plan for each new shape, and few shapes come twice.
+_FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CAUSAL_QUERIES = 128
 
 
@@ -37,12 +41,14 @@ class Pooled:
 
 def attend(module: Any, query: Tensor, key: Any, value: Any, mask: Any, **options: Any) -> Any:
     rounds = query.dtype == torch.bfloat16 and module.config.model_type in ROUNDS_SAFELY
+    rounds &= query.is_cpu
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if isinstance(key, Pooled):
-        return over_pool(query, key, value, mask, scale, rounds), None
-    if rounds and mask is None and query.shape[2] == key.shape[2]:
-        return causal(query, key, value, scale), None
-    return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    with nullcontext() if query.is_cpu else sdpa_kernel(_FUSED):
+        if isinstance(key, Pooled):
+            return over_pool(query, key, value, mask, scale, rounds), None
+        if rounds and mask is None and query.shape[2] == key.shape[2]:
+            return causal(query, key, value, scale), None
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
 
 
 def over_pool(
@@ -52,7 +58,8 @@ def over_pool(
     rows, heads, count, width = query.shape
     groups = heads // key.stored.shape[1]
     folded, mask = query.reshape(rows, -1, groups * count, width), mask.repeat(1, 1, groups, 1)
-    step = max(1, _PIECE // (key.wanted.shape[1] * max(heads * count, heads // groups * width)))
+    size = key.wanted.shape[1] * max(heads * count, heads // groups * width)
+    step = max(1, _PIECE[query.device.type] // size)
     parts = []
     for part in (slice(start, start + step) for start in range(0, rows, step)):
         if plain:

@@ -146,8 +146,8 @@ class Network:
 
     @property
     def takes_our_attention(self) -> bool:
-        """TransformerLens computes attention itself, and nothing else has been tuned."""
-        tuned = self.packable and self.attention == "sdpa" and self.device.type == "cpu"
+        """TransformerLens computes attention itself, and no other device has been tuned."""
+        tuned = self.packable and self.attention == "sdpa" and self.device.type in ("cpu", "cuda")
         return tuned and not self.is_bridged
 
     @property

@@ -1,8 +1,8 @@
 """The two operations that every edit compiles to, applied row by row."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -60,6 +60,14 @@ def reach(arm: Arm, nodes: Nodes) -> NDArray[np.bool_]:
     return reached
 
 
+@dataclass(frozen=True)
+class _Move:
+    """An operation on certain tokens, with all that it needs already on their device."""
+
+    act: Callable[[Tensor, Tensor], None]  # on the activations, and on how far each has moved
+    offsets: Tensor | None = None  # that `act` reads, if they depend on the tokens' positions
+
+
 class ShiftTable:
     """The operations of many arms, stacked so that one hook serves them all."""
 
@@ -93,9 +101,31 @@ class ShiftTable:
     ) -> Float[Tensor, " node"]:
         """Edit `hidden` in place. Returns how far shifts moved each node, signed by the first."""
         moved = torch.zeros(len(nodes), device=hidden.device)
-        for step in self._steps.get(point, ()):
-            step.apply(hidden, nodes, moved)
+        for move in self.moves(point, nodes, hidden.device):
+            move.act(hidden, moved)
         return moved
+
+    def moves(self, point: Point, nodes: Nodes, device: torch.device) -> list[_Move]:
+        return [move for step in self._steps.get(point, ()) for move in step.moves(nodes, device)]
+
+
+class HeldShifts(ShiftTable):
+    """A table's moves for one set of nodes. Applying them copies nothing from the host."""
+
+    def __init__(self, table: ShiftTable, nodes: Nodes, device: torch.device) -> None:
+        self._steps, self._nodes = table._steps, nodes
+        self._held = {point: table.moves(point, nodes, device) for point in table.points}
+
+    def moves(self, point: Point, nodes: Nodes, device: torch.device) -> list[_Move]:
+        return self._held.get(point, [])
+
+    def move_to(self, position: Ints) -> None:
+        nodes = replace(self._nodes, position=position)
+        for point, held in self._held.items():
+            if devices := {move.offsets.device for move in held if move.offsets is not None}:
+                for old, new in zip(held, super().moves(point, nodes, *devices), strict=True):
+                    if old.offsets is not None and new.offsets is not None:
+                        old.offsets.copy_(new.offsets)
 
 
 class _Stack:
@@ -111,7 +141,7 @@ class _Stack:
         self._active = np.array([shift.active for shift in filled])
         self._recorded = {arm: s.recorded for arm, s in shifts.items() if s.recorded is not None}
 
-    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
+    def moves(self, nodes: Nodes, device: torch.device) -> Iterator[_Move]:
         where = np.flatnonzero(self._active[nodes.arm, nodes.role])
         if not len(where):
             return
@@ -121,14 +151,18 @@ class _Stack:
             own = nodes.arm == number
             offset[own] *= _replayed(self._recorded[number], nodes[np.flatnonzero(own)]).numpy()
         index, arm, offsets, gains = (
-            torch.as_tensor(array, device=hidden.device)
+            torch.as_tensor(array, device=device)
             for array in (where, nodes.arm, offset, self._gain[nodes.arm, nodes.role])
         )
-        self._unit, self._gauge = self._unit.to(hidden.device), self._gauge.to(hidden.device)
-        state = hidden[index].float()
-        amount = offsets - gains * (state * self._gauge[arm]).sum(-1)
-        hidden[index] = (state + amount[:, None] * self._unit[arm]).to(hidden.dtype)
-        moved[index] = amount.detach()
+        self._unit, self._gauge = unit, gauge = self._unit.to(device), self._gauge.to(device)
+
+        def act(hidden: Tensor, moved: Tensor) -> None:
+            state = hidden[index].float()
+            amount = offsets - gains * (state * gauge[arm]).sum(-1)
+            hidden[index] = (state + amount[:, None] * unit[arm]).to(hidden.dtype)
+            moved[index] = amount.detach()
+
+        yield _Move(act, offsets if self._recorded else None)
 
 
 class _Chain:
@@ -137,28 +171,35 @@ class _Chain:
     def __init__(self, arm: int, shifts: Sequence[Shift]) -> None:
         self._arm, self._active = arm, np.any([shift.active for shift in shifts], axis=0)
         offset = torch.stack([torch.as_tensor(s.offset, dtype=torch.float32) for s in shifts], 1)
-        self._tensors = (*_vectors(shifts), offset, torch.tensor([s.gain for s in shifts]).T)
+        gain = torch.tensor([shift.gain for shift in shifts]).T
+        counted = torch.tensor([n for n, s in enumerate(shifts) if s.counted], dtype=torch.long)
+        self._tensors = (*_vectors(shifts), offset, gain, counted)
         self._recorded = {n: s.recorded for n, s in enumerate(shifts) if s.recorded is not None}
-        self._counted = [number for number, shift in enumerate(shifts) if shift.counted]
 
-    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
-        unit, gauge, offset, gain = (tensor.to(hidden.device) for tensor in self._tensors)
+    def moves(self, nodes: Nodes, device: torch.device) -> Iterator[_Move]:
         own = (nodes.arm == self._arm) & self._active[nodes.role]
-        for role in np.unique(nodes.role[own]):
+        for role in np.unique(nodes.role[own]).tolist():
             where = np.flatnonzero(own & (nodes.role == role))
-            index = torch.as_tensor(where, device=unit.device)
-            offsets = offset[role].repeat(len(where), 1)
-            for number, recorded in self._recorded.items():
-                offsets[:, number] *= _replayed(recorded, nodes[where]).to(unit.device)
-            state, read = hidden[index].float(), gain[role, :, None] * gauge
+            yield self._move(role, nodes[where], torch.as_tensor(where, device=device))
+
+    def _move(self, role: int, nodes: Nodes, index: Tensor) -> _Move:
+        unit, gauge, offset, gain, counted = (each.to(index.device) for each in self._tensors)
+        offsets, read = offset[role].repeat(len(index), 1), gain[role, :, None] * gauge
+        for number, recorded in self._recorded.items():
+            offsets[:, number] *= _replayed(recorded, nodes).to(index.device)
+
+        def act(hidden: Tensor, moved: Tensor) -> None:
+            state = hidden[index].float()
             amounts = torch.linalg.solve_triangular(
                 unit @ read.T, offsets - state @ read.T, upper=True, left=False,
                 unitriangular=True,
             )  # fmt: skip
             hidden[index] = (state + amounts @ unit).to(hidden.dtype)
-            counted = amounts.detach()[:, self._counted]
-            step = counted @ unit.detach()[self._counted]
-            moved[index] = step.norm(dim=-1).copysign(counted[:, :1].sum(1))
+            own = amounts.detach()[:, counted]
+            step = own @ unit.detach()[counted]
+            moved[index] = step.norm(dim=-1).copysign(own[:, :1].sum(1))
+
+        return _Move(act, offsets if self._recorded else None)
 
 
 class _Patches:
@@ -171,15 +212,19 @@ class _Patches:
         self._rows = np.stack([patch.rows for patch in patches.values()])
         self._weight = torch.stack([patch.weight for patch in patches.values()])
 
-    def apply(self, hidden: Tensor, nodes: Nodes, moved: Tensor) -> None:
+    def moves(self, nodes: Nodes, device: torch.device) -> Iterator[_Move]:
         slot = self._slot[nodes.arm]
         row = self._rows[slot, nodes.sequence, nodes.position]
         where = np.flatnonzero((slot >= 0) & (row >= 0))
-        if len(where):
-            index = torch.as_tensor(where, device=hidden.device)
-            source = self._source[row[where]].to(hidden.device)
-            weight = self._weight[slot[where]].to(hidden.device)
+        if not len(where):
+            return
+        index = torch.as_tensor(where, device=device)
+        source, weight = self._source[row[where]].to(device), self._weight[slot[where]].to(device)
+
+        def act(hidden: Tensor, moved: Tensor) -> None:
             hidden[index] = hidden[index].float().lerp(source, weight).to(hidden.dtype)
+
+        yield _Move(act)
 
 
 def _replayed(recorded: Tensor, nodes: Nodes) -> Tensor:
