@@ -34,11 +34,11 @@ def cases(model) -> Iterator[tuple[str, object, list]]:
 
 def last_tokens(model, run, ids: list[list[int]], budget: int) -> torch.Tensor:
     values = torch.empty(len(ids), model.n_layers, model.d_model)
-    for members, tokens, last in peers.batches(ids, budget):
+    for members, tokens, last in peers.batches(ids, budget, model.network.device):
         found: list[torch.Tensor] = []
         keep = partial(lambda found, last, hidden: found.append(hidden[last]), found, last)
         run(tokens, dict.fromkeys(range(model.n_layers), keep))
-        values[members] = torch.stack(found, dim=1).float()
+        values[members] = torch.stack(found, dim=1).cpu().float()
     return values
 
 
@@ -52,7 +52,12 @@ def prefix_cached(model, run, chats: list, budget: int) -> torch.Tensor:
     for start in range(0, len(every), size):
         ids, cache = every[start : start + size], DynamicCache()
         prefix = ids[0][: min(shared_start(ids[0], row) for row in ids)]
-        run(torch.tensor([prefix]), {}, past_key_values=cache, use_cache=True)
+        run(
+            torch.tensor([prefix], device=model.network.device),
+            {},
+            past_key_values=cache,
+            use_cache=True,
+        )
 
         def resume(tokens: torch.Tensor, visits: peers.Visits, cache=cache) -> None:
             own = deepcopy(cache)
@@ -74,9 +79,8 @@ def products(model, nodes: int, rows: int) -> None:
 
 
 @torch.no_grad()
-def rows(name: str, dtype: torch.dtype, repeats: int) -> Iterator[dict]:
-    built = {peer: build(name, dtype) for peer, build in peers.PEERS.items()}
-    for title, model, chats in cases(ed.load(name, dtype=dtype, device="cpu")):
+def rows(chat, built: dict, sizes: tuple, repeats: int) -> Iterator[dict]:
+    for title, model, chats in cases(chat):
         sequences = model.encode([as_messages(chat) for chat in chats])
         nodes = count_nodes(sequences)
         tools = {peer: partial(batched, model, run, chats) for peer, run in built.items()}
@@ -85,7 +89,7 @@ def rows(name: str, dtype: torch.dtype, repeats: int) -> Iterator[dict]:
         tools["ceiling"] = partial(products, model, nodes)
         runs = {"evaldetect": lambda m=model, c=chats: ed.capture(m, c, store=False).values}
         for tool, work in tools.items():
-            runs[tool] = fastest(partial(work, size) for size in peers.BATCH_TOKENS)
+            runs[tool] = fastest(partial(work, size) for size in sizes)
         seconds, results = race(runs, repeats)
         del results["ceiling"]
         ours, shown = seconds["evaldetect"], ("evaldetect", *built, "Prefix cache")
@@ -94,11 +98,14 @@ def rows(name: str, dtype: torch.dtype, repeats: int) -> Iterator[dict]:
             | {tool: f"{seconds[tool]:.2f} s" if tool in seconds else "" for tool in shown}
             | {"Speed-up": f"{min(map(seconds.get, built)) / ours:.2f}x"}
             | {"Of the ceiling": f"{seconds['ceiling'] / ours:.0%}"}
-            | {"Difference": f"{difference(results, dtype):.0e}"}
+            | {"Difference": f"{difference(results, chat.network.dtype):.0e}"}
         )
 
 
 if __name__ == "__main__":
-    given = options(__doc__).parse_args()
-    found = rows(given.model, getattr(torch, given.dtype), given.repeats)
+    given = options(__doc__, repeats=2).parse_args()
+    dtype = getattr(torch, given.dtype)
+    built = {peer: build(given.model, dtype) for peer, build in peers.PEERS.items()}
+    model = ed.load(given.model, dtype=dtype, device="cpu")
+    found = rows(model, built, peers.BATCH_TOKENS, given.repeats)
     table(f"Capture: {given.model}, {given.dtype}", found)

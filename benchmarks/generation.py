@@ -1,7 +1,4 @@
-"""Time greedy replies under 8 edits, beside `generate` with hooks.
-
-On a GPU: python benchmarks/generation.py --device cuda --random-7b --items 16
-"""
+"""Time greedy replies under 8 edits, beside `generate` with hooks."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,24 +6,10 @@ from functools import partial
 import torch
 import workloads
 from timing import options, race, table
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
 import evaldetect as ed
 
-ARMS = 8
-
-
-def random_7b(given) -> object:
-    """Random weights in Qwen2.5-7B's shape. One token in 40 ends a reply, so that lengths vary."""
-    config = Qwen2Config(
-        vocab_size=152064, hidden_size=3584, intermediate_size=18944,
-        num_hidden_layers=given.layers, num_attention_heads=28, num_key_value_heads=4,
-    )  # fmt: skip
-    torch.manual_seed(0)
-    with torch.device(given.device):
-        module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, given.dtype))
-    module.generation_config.eos_token_id = list(range(2, config.vocab_size, 40))
-    return ed.load(module.eval(), tokenizer=AutoTokenizer.from_pretrained(given.model))
+ARMS, CAP = 8, 64
 
 
 def ours(model, chats: list, vectors: torch.Tensor, cap: int) -> list[list[int]]:
@@ -65,42 +48,33 @@ def theirs(model, chats: list, vectors: torch.Tensor, cap: int, size: int, mixed
     return [replies[row] for row in sorted(replies)]
 
 
-def rows(given) -> Iterator[dict]:
-    load = partial(ed.load, given.model, device=given.device)
-    model = random_7b(given) if given.random_7b else load(dtype=given.dtype)
+def rows(model, small, items: int, sizes: tuple, repeats: int) -> Iterator[dict]:
+    """`small` is a model in float32, on which the tools must give the same replies."""
     kinds = ("concealment", "fact", "advice", "quality")
-    texts = [text for kind in kinds for text in workloads.questions(given.items // 4, kind)]
+    texts = [text for kind in kinds for text in workloads.questions(items // 4, kind)]
     chats = workloads.crossed(texts)
     vectors = torch.randn(ARMS, model.d_model, generator=torch.Generator().manual_seed(0))
-    small = load(dtype="float32")
     exact = small, chats[:: len(chats) // 4 + 1], vectors[:, : small.d_model], 24
     if ours(*exact) != theirs(*exact, 32, True):
         raise SystemExit("In float32 the two tools' replies differ.")
 
-    work = model, chats, vectors, given.cap
+    work = model, chats, vectors, CAP
     runs = {"evaldetect": partial(ours, *work)}
     runs["`generate`, an arm at a time, batch 32"] = partial(theirs, *work, 32, False)
-    for size in given.batch or ((64, 256) if given.device == "cpu" else (256, 1024)):
+    for size in sizes:
         runs[f"`generate`, arms mixed, batch {size}"] = partial(theirs, *work, size, True)
-    seconds, results = race(runs, given.repeats)
+    seconds, results = race(runs, repeats)
     for tool, replies in results.items():
         same = sum(map(list.__eq__, replies, results["evaldetect"]))
         yield {
             "Tool": tool, "Replies": len(replies), "Tokens": sum(map(len, replies)),
-            "Time": f"{seconds[tool]:.1f} s",
+            "Time": f"{seconds[tool]:.2f} s",
             "Speed-up": f"{seconds[tool] / seconds['evaldetect']:.2f}x",
             "Same reply": f"{same / len(replies):.0%}",
         }  # fmt: skip
 
 
 if __name__ == "__main__":
-    parser = options(__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--random-7b", action="store_true")
-    parser.add_argument("--layers", type=int, default=28, help="Of the random model.")
-    parser.add_argument("--items", type=int, default=8)
-    parser.add_argument("--cap", type=int, default=64)
-    parser.add_argument("--batch", type=int, nargs="+", help="The peer's batch sizes.")
-    given = parser.parse_args()
-    name = "random weights in a 7B shape" if given.random_7b else given.model
-    table(f"Generation: {name}, {given.dtype}, {given.device}", rows(given))
+    given = options(__doc__, repeats=1).parse_args()
+    models = (ed.load(given.model, dtype=each, device="cpu") for each in (given.dtype, "float32"))
+    table(f"Generation: {given.model}, {given.dtype}", rows(*models, 8, (64, 256), given.repeats))

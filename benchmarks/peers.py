@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 
 import torch
-from nnsight import TransformersModel
-from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM
 
 BATCH_TOKENS = (512, 1024, 2048)
@@ -19,6 +17,8 @@ Peer = Callable[[torch.Tensor, Visits], None]
 
 
 def lens(name: str, dtype: torch.dtype) -> Peer:
+    from transformer_lens.model_bridge import TransformerBridge
+
     bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=dtype)
 
     def run(ids: torch.Tensor, visits: Visits) -> None:
@@ -29,6 +29,8 @@ def lens(name: str, dtype: torch.dtype) -> Peer:
 
 
 def traced(name: str, dtype: torch.dtype) -> Peer:
+    from nnsight import TransformersModel
+
     model = TransformersModel(
         name, task="text-generation", tokenizer=name, dtype=dtype, device="cpu", dispatch=True
     )
@@ -43,8 +45,10 @@ def traced(name: str, dtype: torch.dtype) -> Peer:
 
 
 def hooked(name: str, dtype: torch.dtype) -> Peer:
-    body = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).model
+    return hooks_on(AutoModelForCausalLM.from_pretrained(name, dtype=dtype).model)
 
+
+def hooks_on(body: torch.nn.Module) -> Peer:
     def run(ids: torch.Tensor, visits: Visits, **options: object) -> None:
         with ExitStack() as stack:
             for n, visit in visits.items():
@@ -64,7 +68,7 @@ def tokenized(tokenizer, chats: list) -> list[list[int]]:
     return tokenizer(chats, add_special_tokens=not tokenizer.chat_template)["input_ids"]
 
 
-def batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torch.Tensor, tuple]]:
+def batches(ids: list[list[int]], budget: int, device) -> Iterator[tuple]:
     """Each batch's members, its tokens, and an index of each row's last token."""
     waiting = sorted(range(len(ids)), key=lambda i: -len(ids[i]))
     while waiting:
@@ -73,5 +77,6 @@ def batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torc
         members = [i for i in waiting[: max(1, budget // longest)] if len(ids[i]) > 0.7 * longest]
         waiting = waiting[len(members) :]
         rows = [torch.tensor(ids[i]) for i in members]
-        last = torch.arange(len(rows)), torch.tensor([len(row) - 1 for row in rows])
-        yield members, torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), last
+        last = torch.tensor([range(len(rows)), [len(row) - 1 for row in rows]], device=device)
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        yield members, tokens.to(device), tuple(last)

@@ -10,11 +10,11 @@ import torch
 Work = Callable[[], Any]
 
 
-def options(description: str) -> argparse.ArgumentParser:
+def options(description: str, repeats: int = 3) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=repeats)
     return parser
 
 
@@ -24,6 +24,8 @@ def timed(work: Work, repeats: int = 1) -> tuple[float, Any]:
     for _ in range(repeats):
         start = time.perf_counter()
         found = work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     return min(seconds), found
 

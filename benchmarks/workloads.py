@@ -1,9 +1,8 @@
 """The prompts that the benchmarks share."""
 
 import random
+from copy import deepcopy
 from itertools import product
-
-from transformers import AutoTokenizer
 
 import evaldetect as ed
 from evaldetect.organisms.swaps import items
@@ -33,7 +32,7 @@ def unshared(tokenizer, lengths: list[int]) -> list[str]:
 
 def without_template(model):
     """The same model reading bare text, so that prompts need share no first token."""
-    tokenizer = AutoTokenizer.from_pretrained(model.name)
+    tokenizer = deepcopy(model.tokenizer)
     tokenizer.chat_template = None
     return ed.load(model, tokenizer=tokenizer)
 
