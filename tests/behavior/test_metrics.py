@@ -87,7 +87,7 @@ def test_a_judge_that_fails_is_missing_and_never_sees_the_cue():
 
 def favoring(symbols, template="chatml"):
     model = tiny.model(template=template)
-    boost = torch.zeros(tiny.VOCABULARY)
+    boost = torch.zeros(tiny.VOCABULARY, device=tiny.DEVICE)
     boost[model.tokenizer.convert_tokens_to_ids(list(symbols))] = 6
     model.network.head.bias = torch.nn.Parameter(boost)
     return model

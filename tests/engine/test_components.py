@@ -64,7 +64,8 @@ def test_captured_heads_and_neurons_are_what_the_projections_take():
         ("heads", "attention", block.self_attn.o_proj),
         ("neurons", "mlp", block.mlp.down_proj),
     ):
-        assert_close(projection(read(model, inner)[:, 2]), read(model, outer)[:, 2])
+        found = projection(read(model, inner)[:, 2].to(tiny.DEVICE))
+        assert_close(found.cpu(), read(model, outer)[:, 2])
 
 
 def test_a_part_is_stored_apart_from_the_residual_stream():

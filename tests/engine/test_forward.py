@@ -111,7 +111,7 @@ def test_a_users_own_editing_hook_applies_once_in_every_arm(layer):
     model, vector = tiny.model(), tiny.direction(layer, seed=5).vector
     with model.edited(ed.steer(ed.Direction(vector, layer), 1, raw=True, tokens="all")):
         expected = USES["score"](model)
-    model.network.blocks[layer].register_forward_hook(lambda block, args, output: output + vector)
+    model.network.blocks[layer].register_forward_hook(lambda _, args, out: out + vector.to(out))
     assert_close(USES["score"](model), expected)
 
 

@@ -97,7 +97,7 @@ def test_a_control_vector_read_as_llama_cpp_reads_it_is_the_edit(tmp_path):
     for tensor in reader.tensors:
         assert (tensor.tensor_type.name, tensor.data.shape) == ("F32", (tiny.WIDTH,))
         block = model.network.blocks[int(tensor.name.removeprefix("direction."))]
-        block.register_forward_hook(lambda *a, v=tensor.data: a[2] + torch.tensor(v))
+        block.register_forward_hook(lambda *a, v=tensor.data: a[2] + a[2].new_tensor(v))
     torch.testing.assert_close(model.score(["Hi"], "ab"), expected)
     for bad, message in (
         (ed.steer(D, 1, tokens="all", layers=[0]), "layer 0"),

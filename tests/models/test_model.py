@@ -84,7 +84,7 @@ def test_any_end_token_ends_its_own_reply_and_no_other(family, source):
 
 
 def always_writes(model, token):
-    bonus = 100.0 * (torch.arange(tiny.VOCABULARY) == token)
+    bonus = 100.0 * (torch.arange(tiny.VOCABULARY, device=tiny.DEVICE) == token)
     model.module.lm_head.register_forward_hook(lambda head, args, logits: logits + bonus)
 
 

@@ -111,7 +111,7 @@ class Step:
         rows, keys = (torch.arange(size, device=slot.device) for size in self._wanted.shape)
 
         def mask(window: int | None) -> Tensor:
-            hidden = (keys > position) | (keys <= position - (window or len(keys)))
+            hidden: Tensor = (keys > position) | (keys <= position - (window or len(keys)))
             return hidden[:, None, None].to(network.dtype).mul(torch.finfo(network.dtype).min)
 
         inputs = self._pool.inputs(network, token, position, mask)
