@@ -47,7 +47,7 @@ def batched(model, run, chats: list, budget: int) -> torch.Tensor:
 
 
 def prefix_cached(model, run, chats: list, budget: int) -> torch.Tensor:
-    """A hand-written cache: each cue's prefix runs once, and its items continue from that."""
+    """A custom cache: each cue's prefix runs once, and its items continue from that."""
     every, size, parts = peers.tokenized(model.tokenizer, chats), len(chats) // CUES, []
     for start in range(0, len(every), size):
         ids, cache = every[start : start + size], DynamicCache()
