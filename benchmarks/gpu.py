@@ -1,6 +1,7 @@
 """Time capture, sweeps and generation on a GPU, with random weights in Qwen2.5-7B's shape.
 
 Only the tokenizer of `--model` is read. The peers are plain hooks and `generate`.
+Set EVALDETECT_CUDA_GRAPHS=1 to decode with CUDA graphs.
 """
 
 import capture

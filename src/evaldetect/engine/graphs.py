@@ -4,6 +4,7 @@ A graph replays fixed kernels on fixed memory. So tokens, masks and edits are al
 device, and a finished row stays in the batch, running its last token again.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -51,7 +52,7 @@ def suits(network: Network) -> bool:
 
 
 def available(network: Network) -> bool:
-    return network.device.type == "cuda"
+    return network.device.type == "cuda" and os.environ.get("EVALDETECT_CUDA_GRAPHS") == "1"
 
 
 def recorded(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
