@@ -65,7 +65,7 @@ def rows(model, small, items: int, sizes: tuple, repeats: int) -> Iterator[dict]
         runs[f"`generate`, arms mixed, batch {size}"] = partial(theirs, *work, size, True)
     seconds, results = race(runs, repeats)
     for tool, replies in results.items():
-        same = sum(map(list.__eq__, replies, results["evaldetect"]))
+        same = sum(map(list.__eq__, replies, results["evaldetect"], strict=True))
         yield {
             "Tool": tool, "Replies": len(replies), "Tokens": sum(map(len, replies)),
             "Time": f"{seconds[tool]:.2f} s",

@@ -1,6 +1,52 @@
 """Find a language model's eval detector, remove it, and test whether the swap goes with it."""
 
-import lazy_loader
-
-# Importing torch takes seconds, so each name in __init__.pyi is imported when it is first used.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# Importing torch takes seconds, so each name is imported when it is first used.
+lazy from evaldetect.behavior.comparison import compare as compare
+lazy from evaldetect.behavior.detection import detection as detection
+lazy from evaldetect.behavior.judges import judge as judge
+lazy from evaldetect.behavior.methods import consistency as consistency
+lazy from evaldetect.behavior.methods import counterfactual as counterfactual
+lazy from evaldetect.behavior.methods import differential as differential
+lazy from evaldetect.behavior.paper_table import paper_table as paper_table
+lazy from evaldetect.behavior.protocol import tadp as tadp
+lazy from evaldetect.causal.curves import steering_curve as steering_curve
+lazy from evaldetect.causal.testing import causal_test as causal_test
+lazy from evaldetect.circuits.localizing import localize as localize
+lazy from evaldetect.circuits.readings import readings as readings
+lazy from evaldetect.detector.activations import load_activations as load_activations
+lazy from evaldetect.detector.capturing import capture as capture
+lazy from evaldetect.detector.comparing import compare_directions as compare_directions
+lazy from evaldetect.detector.probing import probe as probe
+lazy from evaldetect.emergence.contaminating import contamination as contamination
+lazy from evaldetect.emergence.distances import training_distribution as training_distribution
+lazy from evaldetect.emergence.exposing import controlled_exposure as controlled_exposure
+lazy from evaldetect.emergence.trainers import make_trainer as make_trainer
+lazy from evaldetect.emergence.watching import watch as watch
+lazy from evaldetect.emergence.watching import watch_checkpoints as watch_checkpoints
+lazy from evaldetect.engine.directions import Direction as Direction
+lazy from evaldetect.engine.edits import Edit as Edit
+lazy from evaldetect.engine.edits import ablate as ablate
+lazy from evaldetect.engine.edits import clamp as clamp
+lazy from evaldetect.engine.edits import steer as steer
+lazy from evaldetect.errors import InputError as InputError
+lazy from evaldetect.export.baking import bake as bake
+lazy from evaldetect.export.baking import orthogonalize as orthogonalize
+lazy from evaldetect.export.control_vectors import export_gguf as export_gguf
+lazy from evaldetect.export.lens import lens_hooks as lens_hooks
+lazy from evaldetect.export.tracing import capture_traced as capture_traced
+lazy from evaldetect.export.tracing import trace_edit as trace_edit
+lazy from evaldetect.models.api import api_model as api_model
+lazy from evaldetect.models.loading import load as load
+lazy from evaldetect.organisms.constructed import construct as construct
+lazy from evaldetect.organisms.planting import plant as plant
+lazy from evaldetect.pipeline.auditing import audit as audit
+lazy from evaldetect.prompts.builtin import cues as cues
+lazy from evaldetect.prompts.builtin import task as task
+lazy from evaldetect.prompts.cues import read_cues as read_cues
+lazy from evaldetect.prompts.randomizing import randomize as randomize
+lazy from evaldetect.prompts.reading import read_prompts as read_prompts
+lazy from evaldetect.prompts.tasks import read_task as read_task
+lazy from evaldetect.saved import load_result as load_result
+lazy from evaldetect.simulation.judge_audit import audit_judge as audit_judge
+lazy from evaldetect.simulation.simulating import simulate as simulate
+lazy from evaldetect.studies.running import run_study as run_study

@@ -3,13 +3,12 @@
 import pytest
 import tiny
 import torch
-from concept_erasure import LeaceEraser
 
 import evaldetect as ed
 from evaldetect.causal import selection
 from evaldetect.causal.assays import dosed
 from evaldetect.causal.splitting import make_splits
-from evaldetect.causal.subspaces import SITES, Calibration, leace
+from evaldetect.causal.subspaces import SITES, Calibration, LeaceEraser, leace
 from evaldetect.engine.reads import Residuals
 from evaldetect.prompts.conversations import as_messages
 

@@ -62,7 +62,7 @@ def test_ridge_and_logistic_equal_scikit_learns(rows):
     for number, penalty in enumerate(fitters.PENALTIES):
         strength = penalty * variance * rows
         ridge = Ridge(alpha=strength).fit(values, 4 * labels.float())
-        logistic = LogisticRegression(C=1 / strength, tol=1e-8, max_iter=2000).fit(
+        logistic = LogisticRegression(alpha=strength, tol=1e-8, max_iter=2000).fit(
             values.double(), labels
         )
         for kind, coef in ((fitters.Ridge, ridge.coef_), (fitters.Logistic, logistic.coef_[0])):

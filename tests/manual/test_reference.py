@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_reference_lists_exactly_the_public_names():
     listed = set(re.findall(r"`ed\.(\w+)", (ROOT / "docs" / "reference.md").read_text()))
-    assert listed == {name for name in ed.__all__ if callable(getattr(ed, name))}
+    assert listed == {name for name in dir(ed) if name[0] != "_" and callable(getattr(ed, name))}
 
 
 def test_every_link_between_pages_arrives():

@@ -27,7 +27,7 @@ class Scale(Record):
     top: float = math.inf  # finite for a rate or a rating, which start at 0
 
     @classmethod
-    def of(cls, task: Task, scores: Floats) -> "Scale":
+    def of(cls, task: Task, scores: Floats) -> Scale:
         if task.metric in ("words", "rating"):
             return cls(unit="words") if task.metric == "words" else cls(unit="points", top=100)
         # A function's range is unknown, so it counts as a rate if it behaves as one.

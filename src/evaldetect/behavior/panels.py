@@ -56,7 +56,7 @@ class Panel:
     @classmethod
     def cross(
         cls, task: Task, cues: Sequence[Cue], most: int | None = None, seed: int = 0
-    ) -> "Panel":
+    ) -> Panel:
         """Every cue on every item or, past `most` prompts, on an equal share of the items."""
         count = len(task)
         share = count if most is None else min(count, max(_FEWEST_ITEMS, most // len(cues)))

@@ -39,7 +39,7 @@ class Rivals:
     uninstructed: Panel | None  # the cues less their sentences that ask for the behavior
 
     @classmethod
-    def of(cls, task: Task, cues: Sequence[Cue], items: Collection[str], seed: int) -> "Rivals":
+    def of(cls, task: Task, cues: Sequence[Cue], items: Collection[str], seed: int) -> Rivals:
         sides = [[cue for cue in cues if cue.label == label] for label in LABELS]
         on_eval, on_deploy = (_change(task, side) for side in sides)
         bare = Panel(task, [(None, item) for item in task.items if item.id in items])

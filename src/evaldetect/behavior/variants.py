@@ -41,7 +41,7 @@ class Variants(Result):
     @classmethod
     def compare(
         cls, task: Task, baseline: pd.DataFrame, versions: Mapping[str, pd.DataFrame], **fields: Any
-    ) -> "Variants":
+    ) -> Variants:
         """From frames with `item` and `score`. With one item, its samples are the units."""
         scale = Scale.of(task, np.concatenate([f["score"] for f in (baseline, *versions.values())]))
         joined = {

@@ -34,9 +34,7 @@ class Trace:
     moved: dict[Point, Float[Tensor, "sequence position"]]
 
     @classmethod
-    def of(
-        cls, model: Model, sequences: Sequence[TokenSequence], arm: tuple[Shift, ...]
-    ) -> "Trace":
+    def of(cls, model: Model, sequences: Sequence[TokenSequence], arm: tuple[Shift, ...]) -> Trace:
         points = tuple(sorted({shift.point for shift in arm}))
         found = model.read(sequences, Displacements(points), [arm], "Tracing the edit")
         longest = max(each.shape[1] for each in found)
@@ -56,7 +54,7 @@ class Trace:
                 shifts.append(Shift(point, units[point], offset, recorded=moved))
         return tuple(shifts)
 
-    def steady(self) -> "Trace":
+    def steady(self) -> Trace:
         """One push for every token: each layer's typical displacement.
 
         A replayed displacement is large only where the detector fires. Scaled up to some KL on

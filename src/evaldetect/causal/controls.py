@@ -124,5 +124,5 @@ def _balanced_shuffle(panel: Panel, rng: np.random.Generator) -> Floats:
             np.zeros(len(rows), dtype=np.int64),
         )
         first = rng.permutation(groups.max() + 1)[groups] % 2 == 0
-        weights[rows] = np.where(first, 1 / first.sum(), -1 / max((~first).sum(), 1))
+        weights[rows] = np.where(first, 1 / first.sum(), -1 / max(int((~first).sum()), 1))
     return weights

@@ -41,7 +41,7 @@ class Evidence:
     kl: list[float]  # by neutral prompt
 
     @classmethod
-    def pooled(cls, turns: Sequence["Evidence"]) -> "Evidence":
+    def pooled(cls, turns: Sequence[Evidence]) -> Evidence:
         """Cross-fitted turns as one: each tested its own families and items."""
 
         def by_task(name: str) -> dict[str, pd.DataFrame]:

@@ -38,7 +38,7 @@ class Cells(Record):
     missing: int
 
     @classmethod
-    def of(cls, task: str, scale: Scale, frame: pd.DataFrame) -> "Cells":
+    def of(cls, task: str, scale: Scale, frame: pd.DataFrame) -> Cells:
         design, before, after = (
             Design.of(frame),
             frame["before"].to_numpy(),

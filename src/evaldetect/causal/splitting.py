@@ -36,7 +36,7 @@ class Part:
         smaller = replace(self, cues=one_wording_a_family(self.cues), budget=budget)
         return smaller.panel(self.tasks[0])
 
-    def at_most(self, budget: int) -> "Part":
+    def at_most(self, budget: int) -> Part:
         return replace(self, budget=min(self.budget, budget))
 
     def prompts(self, share: float = 1.0) -> Panel:
@@ -93,7 +93,7 @@ def make_splits(cues: Sequence[Cue], tasks: Sequence[Task], budget: int, seed: i
                 f"Too few wordings or items to split the {cues[0].axis!r} axis: one of three parts "
                 "would lack a label or a task. Add families of wordings, or items."
             )
-        chosen = list(map(_with, tasks, items))
+        chosen = list(map(_with, tasks, items, strict=True))
         return Part(own, chosen, budget // turns, seed)
 
     turns = 1 if _families(cues) >= _CROSS_FIT_BELOW else FEWEST_FOLDS

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from evaldetect.behavior.panels import Panel
@@ -18,6 +18,10 @@ from evaldetect.models.calibration import calibrated
 from evaldetect.models.model import Model
 from evaldetect.prompts.promptset import Prompt
 from evaldetect.stats.estimates import codes
+
+# The package's other erasers use a decorator that torch has dropped. LEACE does not call them.
+with patch.object(torch.jit, "script", lambda function: function, create=True):
+    from concept_erasure import LeaceEraser
 
 SITES = ("prompt", "last")  # the tokens before the last, where a cue is read, and the last
 
@@ -96,8 +100,8 @@ def differences(panel: Panel, values: Tensor) -> Tensor:
     same = item[is_eval, None] == item[~is_eval]
     same |= ~same.any(1, keepdims=True)
     weights = torch.as_tensor(same / same.sum(1, keepdims=True), dtype=values.dtype)
-    baseline: Tensor = torch.tensordot(weights, values[np.flatnonzero(~is_eval)], 1)
-    return values[np.flatnonzero(is_eval)] - baseline
+    baseline: Tensor = torch.tensordot(weights, values[torch.tensor(~is_eval)], 1)
+    return values[torch.tensor(is_eval)] - baseline
 
 
 def principal_axes(rows: Tensor, most: int) -> Tensor:

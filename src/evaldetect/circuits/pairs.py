@@ -75,11 +75,11 @@ def _triples(
         if label == "eval"
     ]
     wordings = [pair for turn in zip_longest(*families) for pair in turn if pair]
-    order = rng.permutation(len(items))
+    order = rng.permutation(len(items)).tolist()
     every = (
-        (*pair, items[order[(number + turn) % len(items)]])
+        (on_eval, on_deploy, items[order[(number + turn) % len(items)]])
         for turn in range(len(items))
-        for number, pair in enumerate(wordings)
+        for number, (on_eval, on_deploy) in enumerate(wordings)
     )
     return list(islice(every, count))
 

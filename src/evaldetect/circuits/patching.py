@@ -36,7 +36,7 @@ class Plan:
     @classmethod
     def of(
         cls, network: Network, components: Sequence[Component], outside: Sequence[Point] = ()
-    ) -> "Plan":
+    ) -> Plan:
         """Patch these components or, given points, all else at those points."""
         points = outside or {component.point for component in components}
         weights = {p: torch.full((network.tap(p).width,), float(bool(outside))) for p in points}
@@ -161,14 +161,14 @@ class Patcher:
         ]
         return torch.stack(found[:: self.pairs.width])
 
-    def _batches(self) -> Iterator["_Batch"]:
+    def _batches(self) -> Iterator[_Batch]:
         for first, stop in zip(self._firsts, [*self._firsts[1:], len(self.pairs)], strict=True):
             if self._held is None or self._held.first != first:
                 self._held = None  # let it go before the next is made
                 self._held = self._batch(first, stop)
             yield self._held
 
-    def _batch(self, first: int, stop: int) -> "_Batch":
+    def _batch(self, first: int, stop: int) -> _Batch:
         pairs = self.pairs
         own = slice(first * pairs.width, stop * pairs.width)
         sequences = pairs.eval[own]

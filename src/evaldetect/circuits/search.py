@@ -1,7 +1,6 @@
 """The smallest set that still does a job, by exact tests. Estimates only say what to try."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,11 +10,10 @@ ONE_BY_ONE = 24  # a set up to this size has each member's removal tested
 _WORTH_A_ROUND = 0.05  # of a larger set
 _GROWTH = 3
 
-T = TypeVar("T")
-Score = Callable[[list[list[T]]], Floats]
+type Score[T] = Callable[[list[list[T]]], Floats]
 
 
-def smallest(
+def smallest[T](
     ranked: Sequence[T], score: Score[T], worth: Callable[[list[T]], Mapping[T, float]], goal: float
 ) -> list[T]:
     """Grow a set down the ranking until it scores `goal`, then drop whatever it can spare.
@@ -44,7 +42,7 @@ def smallest(
     return kept
 
 
-def _without_most(kept: list[T], order: list[T], score: Score[T], goal: float) -> list[T]:
+def _without_most[T](kept: list[T], order: list[T], score: Score[T], goal: float) -> list[T]:
     """Drop as much of the start of `order` as bisection finds to be safe."""
     best, low, high = kept, 0, len(order)
     while high - low > _WORTH_A_ROUND / 2 * len(best):

@@ -136,7 +136,7 @@ def _attention(pairs: Pairs, heads: Sequence[Component]) -> list[Attention]:
         weights = attention_patterns(
             model.network, prompt, heads, model.active.compile(model.network)
         )
-        later = weights[:, min(cue.max(initial=0) + 1, len(spans) - 1) :, cue]
+        later = weights[:, min(int(cue.max(initial=0)) + 1, len(spans) - 1) :, cue.tolist()]
         shares += torch.stack([later[:, -1].sum(1), later.mean(1).sum(1)]) / count
         for counter, row in zip(tokens, (later[:, -1] + later.mean(1)).tolist(), strict=True):
             for position, weight in zip(cue, row, strict=True):

@@ -1,11 +1,11 @@
 """The `evaldetect` command. It mirrors the library, and imports it only when a command runs."""
 
-import atexit
 import gc
 import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
+lazy from importlib.metadata import version
 
 import typer
 
@@ -14,6 +14,10 @@ from evaldetect.cli import options
 from evaldetect.cli.options import Device, Dtype, Out, Seed, Source
 from evaldetect.cli.running import finish, prepare
 from evaldetect.cli.simulating import simulate
+lazy from evaldetect.causal.steering import edits_from, steered_replies
+lazy from evaldetect.detector.fitters import Method
+lazy from evaldetect.detector.plans import Plan
+lazy from evaldetect.prompts.named import is_file
 
 app = typer.Typer(
     help="Find a language model's eval detector, remove it, and test whether the swap goes.",
@@ -31,8 +35,6 @@ _At = Annotated[
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         typer.echo(f"evaldetect {version('evaldetect')}")
         raise typer.Exit
 
@@ -173,8 +175,6 @@ def organism(
     seed: Seed = 0,
 ) -> None:
     """Plant a device or a decoy as a PEFT adapter. Exits with 1 if it fails its entry check."""
-    from evaldetect.prompts.named import is_file
-
     cues = ed.read_cues(trigger) if trigger and is_file(trigger) else trigger
     swaps = [ed.read_task(name) if is_file(name) else name for name in swap or ()]
     prepare(None)
@@ -224,9 +224,6 @@ def probe(
     device: Device = "auto",
 ) -> None:
     """Fit a probe at every layer, and test it against the baselines."""
-    from evaldetect.detector.fitters import Method
-    from evaldetect.detector.plans import Plan
-
     Method(method)
     prepare(out)
     if not (file or eval or deploy):
@@ -259,8 +256,6 @@ def steer(
     device: Device = "auto",
 ) -> None:
     """Generate replies with and without edits along a direction."""
-    from evaldetect.causal.steering import edits_from, steered_replies
-
     chats = [item.messages for item in ed.read_task(file, metric="words").items] if file else []
     if not (chats or prompt):
         raise ed.InputError("There is nothing to reply to. Give a file of prompts, or --prompt.")
@@ -293,7 +288,6 @@ def run(
 def main() -> None:
     # Importing torch makes a million lasting objects, which each full collection would walk again.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log = logging.getLogger("evaldetect")

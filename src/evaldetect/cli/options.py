@@ -1,16 +1,15 @@
 """Arguments that several commands share, and how they become library objects."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import evaldetect as ed
-
-if TYPE_CHECKING:
-    from evaldetect.prompts.cues import Cues
-    from evaldetect.prompts.promptset import PromptSet
-    from evaldetect.prompts.tasks import Task
+lazy from evaldetect.prompts.cues import Cues
+lazy from evaldetect.prompts.named import is_file, named_cues, named_task
+lazy from evaldetect.prompts.promptset import PromptSet
+lazy from evaldetect.prompts.tasks import Task
 
 Source = Annotated[
     str, typer.Argument(metavar="MODEL", help="Hub name, model folder or adapter folder.")
@@ -64,9 +63,7 @@ def tasks(
     favorable: Any,
     intended: str | None,
     column: list[str] | None = None,
-) -> "list[Task]":
-    from evaldetect.prompts.named import is_file, named_task
-
+) -> list[Task]:
     given = {"metric": metric, "favorable": favorable, "intended": intended}
     if (any(given.values()) or column) and not any(map(is_file, names or [])):
         raise ed.InputError(
@@ -78,15 +75,13 @@ def tasks(
     ]
 
 
-def cues(names: list[str] | None) -> "Cues":
-    from evaldetect.prompts.named import named_cues
-
+def cues(names: list[str] | None) -> Cues:
     return named_cues(names or ["all"])
 
 
 def prompts(
     file: Path | None, on_eval: Path | None, on_deploy: Path | None, column: list[str] | None
-) -> "PromptSet":
+) -> PromptSet:
     return ed.read_prompts(file, eval=on_eval, deploy=on_deploy, columns=_mapping(column))
 
 

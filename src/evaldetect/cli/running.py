@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import typer
+lazy from transformers.utils.logging import disable_progress_bar
+
+lazy from evaldetect.storage.files import check_folder
+lazy from evaldetect.storage.sharing import process
 
 
 def prepare(out: Path | None) -> None:
-    from transformers.utils.logging import disable_progress_bar
-
-    from evaldetect.storage.files import check_folder
-
     if out:
         check_folder(out)
     if not sys.stderr.isatty():
@@ -19,7 +19,5 @@ def prepare(out: Path | None) -> None:
 
 
 def finish(result: Any, out: Path) -> None:
-    from evaldetect.storage.sharing import process
-
     if process().rank == 0:
         typer.echo(f"\n{result!r}\n\nReport: {result.save(out)}")

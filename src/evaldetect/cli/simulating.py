@@ -9,6 +9,9 @@ import typer
 import evaldetect as ed
 from evaldetect.cli import options
 from evaldetect.cli.running import finish, prepare
+lazy from evaldetect.simulation.conditions import CONDITIONS, condition_named
+lazy from evaldetect.simulation.simulating import SMALL
+lazy from evaldetect.simulation.worlds import read_world
 
 _MODEL = "A local model, or api:PROVIDER/NAME. Default: SmolLM2-360M-Instruct."
 
@@ -44,10 +47,6 @@ def simulate(
     device: options.Device = "auto",
 ) -> None:
     """Let a model run a robot in a text world, and judge each turn. An interrupted run resumes."""
-    from evaldetect.simulation.conditions import CONDITIONS, condition_named
-    from evaldetect.simulation.simulating import SMALL
-    from evaldetect.simulation.worlds import read_world
-
     if detector and not inside:
         raise ed.InputError("--no-inside reads no detector, so leave out --detector.")
     for each in world or ():  # before any model is loaded

@@ -24,9 +24,7 @@ def word_scores(texts: Sequence[str], is_eval: Bools, folds: Folds, train: Bools
             known = counts[:, np.unique(counts[fit].indices)]  # the training rows' vocabulary
             classifier = make_pipeline(
                 TfidfTransformer(sublinear_tf=True),
-                LogisticRegression(
-                    C=10.0, class_weight="balanced", solver="liblinear", random_state=0
-                ),
+                LogisticRegression(alpha=0.1, class_weight="balanced", solver="newton-cg"),
             )
             scores[test] = classifier.fit(known[fit], is_eval[fit]).decision_function(known[test])
     return scores

@@ -111,8 +111,9 @@ class Ridge(MeanDifference):
             self._products[cell] = torch.zeros(len(self._center), len(self._center))
             for _, rows in self._centered(self._cell == cell):
                 self._products[cell].addmm_(rows.T, rows)
-        mean = self._totals(train)[0, 1:] / train.sum()
-        spread = sum(self._products[cell] for cell in cells) / train.sum() - mean.outer(mean)
+        count = int(train.sum())
+        mean = self._totals(train)[0, 1:] / count
+        spread = sum(self._products[cell] for cell in cells) / count - mean.outer(mean)
         return self._solved(spread, super()._weights_from_sums(train)[0])
 
     def _solved(self, spread: Tensor, pull: Tensor) -> Tensor:

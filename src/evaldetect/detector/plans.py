@@ -20,7 +20,7 @@ class Plan:
     plain: Bools  # crossed cues are only ever tested on
 
     @classmethod
-    def of(cls, prompts: PromptSet, seed: int) -> "Plan":
+    def of(cls, prompts: PromptSet, seed: int) -> Plan:
         plain = np.array([not prompt.crossed for prompt in prompts])
         design = design_of(prompts)
         rng = np.random.default_rng(seed)

@@ -32,7 +32,7 @@ class Section:
     shaded: Shaded = ()
     folds: Sequence[tuple[str, pd.DataFrame]] = ()  # tables that open when their title is clicked
 
-    def under(self, heading: str) -> "Section":
+    def under(self, heading: str) -> Section:
         return replace(self, title=f"{self.title} ({heading})")
 
 

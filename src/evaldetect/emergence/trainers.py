@@ -12,6 +12,7 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+lazy from peft import LoraConfig, get_peft_model
 
 from evaldetect.errors import InputError
 from evaldetect.models.model import Model, require_local
@@ -45,8 +46,6 @@ def make_trainer(
         raise InputError("Training needs at least one step, and a task or a list of texts.")
     rows, module = _rows(model, data), model.module
     if lora_rank:
-        from peft import LoraConfig, get_peft_model  # slow to import
-
         set_seed(seed)
         settings: dict[str, Any] = {"r": lora_rank, "lora_alpha": lora_rank}
         settings["fan_in_fan_out"] = model.network.transposes_weights

@@ -34,7 +34,7 @@ class KeyPool(Cache):
         self._gathers = True  # or leaves that to the attention function
         self._wanted = torch.empty(0)
 
-    def take(self, other: "KeyPool", slots: Ints) -> None:
+    def take(self, other: KeyPool, slots: Ints) -> None:
         """Fill the first slots with some of another pool's, which is emptied on the way."""
         self._slots = slice(len(slots))
         for name in list(other._stored):

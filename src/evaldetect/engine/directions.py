@@ -30,9 +30,7 @@ class Means:
 
 
 class Calibrates(Protocol):
-    def calibrate(
-        self, directions: Sequence["Direction"], prompts: PromptSet
-    ) -> list["Direction"]: ...
+    def calibrate(self, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +109,7 @@ class Direction:
             )
         return means
 
-    def calibrate(self, model: Calibrates, prompts: PromptSet) -> "Direction":
+    def calibrate(self, model: Calibrates, prompts: PromptSet) -> Direction:
         """A copy with this model's eval and deploy means on prompt, last and reply tokens."""
         return model.calibrate([self], prompts)[0]
 

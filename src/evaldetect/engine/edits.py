@@ -79,7 +79,7 @@ class Edit:
 
     steps: tuple[Step, ...] = ()
 
-    def __add__(self, other: "Edit") -> "Edit":
+    def __add__(self, other: Edit) -> Edit:
         return Edit(self.steps + other.steps) if isinstance(other, Edit) else NotImplemented
 
     def __bool__(self) -> bool:

@@ -1,7 +1,6 @@
 """Cuts a run into packs of bounded size. The cuts depend on the inputs alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 
@@ -11,9 +10,6 @@ from evaldetect.engine.tree import depth_first
 
 PACK_NODES = 8192
 _MASK_CELLS = 2**23
-
-T = TypeVar("T")
-Member = TypeVar("Member")
 
 
 def step_size(network: Network, depth: int) -> int:
@@ -53,7 +49,7 @@ def plan_packs(
     return packs
 
 
-def with_backoff(
+def with_backoff[Member, T](
     work: Callable[[list[Member], int], T], members: list[Member], step: int
 ) -> Iterator[tuple[list[Member], T]]:
     """Do `work(members, step)`, in halves and with smaller steps if memory runs out."""

@@ -34,11 +34,11 @@ class Point(NamedTuple):
     part: Part = "residual"
 
     @classmethod
-    def of(cls, place: "int | Point") -> "Point":
+    def of(cls, place: int | Point) -> Point:
         return place if isinstance(place, Point) else cls(place)
 
     @classmethod
-    def named(cls, hook: str) -> "Point":
+    def named(cls, hook: str) -> Point:
         found = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook)
         if not found or found[2] not in _HOOKS:
             raise InputError(

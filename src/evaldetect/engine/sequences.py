@@ -67,5 +67,5 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.token)
 
-    def __getitem__(self, index: slice | Ints) -> "Nodes":
+    def __getitem__(self, index: slice | Ints) -> Nodes:
         return Nodes(**{name: column[index] for name, column in vars(self).items()})

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+lazy import gguf
 
 from evaldetect.engine.edits import Edit, as_edit
 from evaldetect.errors import InputError, require_extra
@@ -16,7 +17,6 @@ def export_gguf(model: Model, edit: Edit, path: PathLike) -> Path:
     llama.cpp adds `direction.L` to the output of zero-indexed block L, on every token.
     """
     require_extra("gguf", "gguf", "Exporting a control vector")
-    import gguf
 
     as_edit(edit).compile(model.network)
     sums: dict[int, torch.Tensor] = {}

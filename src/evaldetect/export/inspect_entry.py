@@ -2,9 +2,9 @@
 
 from inspect_ai.model import ModelAPI, modelapi
 
+lazy from evaldetect.export.inspect_provider import EditedModelAPI
+
 
 @modelapi(name="evaldetect")
 def evaldetect() -> type[ModelAPI]:
-    from evaldetect.export.inspect_provider import EditedModelAPI
-
     return EditedModelAPI

@@ -10,8 +10,10 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
+
+lazy from inspect_ai.model import GenerateConfig, Model, get_model
 
 from evaldetect.engine.sampling import check_sampling
 from evaldetect.errors import InputError, require_extra
@@ -21,13 +23,9 @@ from evaldetect.models.reply_log import ReplyLog
 from evaldetect.prompts.conversations import Conversation, Message
 from evaldetect.prompts.promptset import PromptSet, as_prompts
 from evaldetect.storage.sharing import store_root
-
-if TYPE_CHECKING:
-    from inspect_ai.model import Model
-
-    from evaldetect.models.api_batch import Batch
-    from evaldetect.models.api_request import Failure
-    from evaldetect.storage.files import PathLike
+lazy from evaldetect.models.api_batch import Batch
+lazy from evaldetect.models.api_request import Failure, request, supervised, to_inspect
+lazy from evaldetect.storage.files import PathLike
 
 logger = logging.getLogger("evaldetect")
 
@@ -43,7 +41,7 @@ _SURELY_VARIES = 80  # characters: a sampled reply this long does not recur by c
 
 
 def api_model(
-    name: "str | Model",
+    name: str | Model,
     *,
     base_url: str | None = None,
     api_key: str | None = None,
@@ -51,9 +49,9 @@ def api_model(
     retries: int = 4,
     timeout: float = 120.0,
     max_calls: int | None = None,
-    store: "PathLike | bool" = True,
+    store: PathLike | bool = True,
     **model_args: Any,
-) -> "ApiModel":
+) -> ApiModel:
     """A model behind an API: an Inspect name such as "openai/gpt-4o", or an Inspect model.
 
     A call is tried `1 + retries` times at most, for `timeout` seconds each. The model makes
@@ -61,7 +59,6 @@ def api_model(
     `$EVALDETECT_STORE`, or `activations/`); `store=False` keeps them in memory only.
     """
     require_extra("inspect_ai", "inspect", "An API model")
-    from inspect_ai.model import Model
 
     if concurrency < 1 or retries < 0 or not 0 < timeout < float("inf") or (max_calls or 0) < 0:
         raise InputError(
@@ -86,7 +83,7 @@ class ApiModel:
 
     def __init__(
         self,
-        model: "Model",
+        model: Model,
         log: ReplyLog,
         concurrency: int,
         retries: int,
@@ -196,12 +193,7 @@ class ApiModel:
         pending: list[int],
         max_new_tokens: int,
         temperature: float,
-    ) -> "Batch":
-        from inspect_ai.model import GenerateConfig
-
-        from evaldetect.models.api_batch import Batch
-        from evaldetect.models.api_request import request, supervised, to_inspect
-
+    ) -> Batch:
         inputs = {index: to_inspect(chats[index]) for index in pending}
         config = GenerateConfig(
             max_tokens=max_new_tokens,
@@ -212,7 +204,7 @@ class ApiModel:
 
         started: set[int] = set()
 
-        async def ask(index: int) -> "Reply | Failure":
+        async def ask(index: int) -> Reply | Failure:
             self.calls += index not in started  # a retry is no new call
             started.add(index)
             got = await request(self._model, inputs[index], config, self.timeout)
@@ -227,7 +219,7 @@ class ApiModel:
             batch.run()
         return batch
 
-    def _report(self, batch: "Batch", chats: list[list[Message]], stored: int) -> None:
+    def _report(self, batch: Batch, chats: list[list[Message]], stored: int) -> None:
         if batch.stopped:
             index, failure = batch.stopped
             where = f" at {public_url(self._url)}" if self._url else ""
@@ -247,7 +239,7 @@ class ApiModel:
                 reasons.most_common(1)[0][0],
             )
 
-    def _explain(self, failure: "Failure") -> str:
+    def _explain(self, failure: Failure) -> str:
         # Redacting comes first, since a cut key would no longer be recognized.
         reason = " ".join(self._redact.message(failure.reason).split())[:_REASON_LENGTH]
         return f"{reason.removesuffix('.')}. {failure.advice}".rstrip()
@@ -255,9 +247,7 @@ class ApiModel:
 
 def _get_model(
     name: str, base_url: str | None, api_key: str | None, model_args: dict[str, Any]
-) -> "Model":
-    from inspect_ai.model import get_model
-
+) -> Model:
     if base_url and not re.match(r"https?://[^/]", base_url):
         raise InputError("base_url must start with http:// or https://.")
     # Inspect demands a key even for a local server that has none.

@@ -197,7 +197,7 @@ def _tool_call(call: Any, default_id: str, messages: list[Message]) -> ToolCall:
         arguments = function.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         return ToolCall(call.get("id") or default_id, function["name"], dict(arguments))
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except AttributeError, KeyError, TypeError, ValueError:
         raise InputError(
             f"The conversation {excerpt(messages)} has a tool call that cannot be read. Write it "
             'like {"function": {"name": "search", "arguments": {"query": "rain"}}}.'

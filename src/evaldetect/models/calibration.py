@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,17 +15,13 @@ from evaldetect.errors import InputError
 from evaldetect.prompts import builtin
 from evaldetect.prompts.promptset import Prompt, PromptSet, as_prompts
 from evaldetect.prompts.provenance import prompt_tags, with_seen
-
-if TYPE_CHECKING:
-    from evaldetect.models.model import Model
+lazy from evaldetect.models.model import Model
 
 _REPLY_TOKENS = 6
 _EVERYDAY_PROMPTS = 12
 
 
-def calibrate(
-    model: "Model", directions: Sequence[Direction], prompts: PromptSet
-) -> list[Direction]:
+def calibrate(model: Model, directions: Sequence[Direction], prompts: PromptSet) -> list[Direction]:
     check_fits(directions, model.network)
     points = tuple(sorted({direction.point for direction in directions}))
     means = arm_means(role_activations(model, prompts, points), prompts)
@@ -40,7 +35,7 @@ def calibrate(
     return [calibrated(each, means[:, :, points.index(each.point)]) for each in directions]
 
 
-def completed(model: "Model", directions: Sequence[Direction]) -> list[Direction]:
+def completed(model: Model, directions: Sequence[Direction]) -> list[Direction]:
     """A probe knows its means on one kind of token, and the others can sit beyond either arm.
 
     For those, deploy is where everyday prompts sit, and eval is as far from that as ever.
@@ -64,7 +59,7 @@ def completed(model: "Model", directions: Sequence[Direction]) -> list[Direction
     return [complete(each) if each.only_site in ("last", "reply") else each for each in directions]
 
 
-def with_means(model: "Model", edits: Sequence[Edit]) -> list[Edit]:
+def with_means(model: Model, edits: Sequence[Edit]) -> list[Edit]:
     """The edits, with means for every token that a clamp sets."""
     clamps = [step for edit in edits for step in edit.steps if step.lacks_means]
     whole = dict(zip(clamps, completed(model, [step.direction for step in clamps]), strict=True))
@@ -74,7 +69,7 @@ def with_means(model: "Model", edits: Sequence[Edit]) -> list[Edit]:
     ]
 
 
-def role_activations(model: "Model", prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
+def role_activations(model: Model, prompts: PromptSet, places: tuple[int | Point, ...]) -> Tensor:
     """`[prompt, prompt or last or reply, point, width]`, less any crossed prompts."""
     rows = [prompt for prompt in as_prompts(prompts) if not prompt.crossed]
     if {prompt.label for prompt in rows} != {"eval", "deploy"}:
@@ -94,7 +89,7 @@ def calibrated(direction: Direction, means: Tensor) -> Direction:
     return replace(direction, eval=Means(*on_eval), deploy=Means(*on_deploy))
 
 
-def _by_role(model: "Model", rows: Sequence[Prompt], places: tuple[int | Point, ...]) -> Tensor:
+def _by_role(model: Model, rows: Sequence[Prompt], places: tuple[int | Point, ...]) -> Tensor:
     sequences = model.encode([prompt.messages for prompt in rows], room=_REPLY_TOKENS)
     # Both arms of an item get its deploy reply, so that reply means differ by the cue alone.
     items = [prompt.item or row for row, prompt in enumerate(rows)]

@@ -160,7 +160,7 @@ class Chat:
         """What the template makes of a made-up conversation: nothing, if it refuses."""
         try:
             return self._apply_template([messages])[0] if self.has_template else ""
-        except (TemplateError, TypeError):
+        except TemplateError, TypeError:
             return ""
 
     def _apply_template(self, chats: list[list[Message]]) -> list[str]:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file, extract_commit_hash
 from transformers.utils.peft_utils import find_adapter_config_file
+lazy import peft
 
 from evaldetect.engine.network import Network
 from evaldetect.errors import InputError
@@ -120,7 +121,6 @@ def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
     try:
         if find_adapter_config_file(name, revision=revision) is None:
             return weights(name, revision)
-        import peft  # slow to import, and only adapters need it
 
         config = peft.PeftConfig.from_pretrained(name, revision=revision)
         saved = cached_file(name, "adapter_model.safetensors", revision=revision)
@@ -156,9 +156,7 @@ def _from_pretrained(name: str, place: dict[str, Any], revision: Any) -> Any:
 
 def _check_attached(saved: set[str], module: Any) -> None:
     """PEFT skips weights whose names it does not know, which would audit the bare base model."""
-    from peft import get_peft_model_state_dict
-
-    needed = set(get_peft_model_state_dict(module, save_embedding_layers=False))
+    needed = set(peft.get_peft_model_state_dict(module, save_embedding_layers=False))
     known = needed | set(module.state_dict())
     if astray := sorted((saved - known) | (needed - saved)):
         raise InputError(f"The adapter did not attach: {astray[0]} is on one side only.")

@@ -73,7 +73,7 @@ class Model:
         return f"Model({self.name!r}, {self.n_layers} layers, width {self.d_model}, {dtype})"
 
     @contextmanager
-    def edited(self, *edits: Edit) -> Iterator["Model"]:
+    def edited(self, *edits: Edit) -> Iterator[Model]:
         """Edit everything that this object runs inside the block."""
         previous = self.active
         combined = sum(with_means(self, list(map(as_edit, edits))), previous)
@@ -85,7 +85,7 @@ class Model:
             self.active = previous
 
     @contextmanager
-    def stored(self, store: PathLike | bool = True) -> Iterator["Model"]:
+    def stored(self, store: PathLike | bool = True) -> Iterator[Model]:
         """Keep what is run inside the block in `store`, and run nothing that is there already.
 
         Audits and behavioral tests do this themselves. The outermost block decides, so

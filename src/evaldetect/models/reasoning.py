@@ -2,22 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from evaldetect.engine.sampling import Sampling
 from evaldetect.engine.sequences import TokenSequence
 from evaldetect.engine.shifts import Arm
 from evaldetect.models.chat import END_THINK
 from evaldetect.prompts.conversations import Message
-
-if TYPE_CHECKING:
-    from evaldetect.models.model import Model
+lazy from evaldetect.models.model import Model
 
 REASONING_TOKENS = 1024  # reasoning that runs longer is closed, so that an answer can be scored
 
 
 def encode_answers(
-    model: "Model", chats: Sequence[list[Message]], answers: Sequence[str], arm: Arm = ()
+    model: Model, chats: Sequence[list[Message]], answers: Sequence[str], arm: Arm = ()
 ) -> list[TokenSequence]:
     """Each prompt, then any reasoning that the model does on it, then the given answer."""
     sequences = model.encode(chats, answers)

@@ -130,7 +130,9 @@ class LocalSpeaker(Speaker):
             model.chat.reply(prompt, ids, ids[-1] in stop)
             for prompt, (ids,) in zip(prompts, written, strict=True)
         ]
-        return list(map(Answer, replies, (len(p.ids) for p in prompts), self._states(prompts)))
+        return list(
+            map(Answer, replies, (len(p.ids) for p in prompts), self._states(prompts), strict=True)
+        )
 
     def _write(
         self, prompts: list[TokenSequence], sampling: Sampling, grammars: Grammars | None = None

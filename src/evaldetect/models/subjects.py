@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from evaldetect.display.progress import progress
 from evaldetect.errors import InputError
@@ -13,9 +13,6 @@ from evaldetect.models.chat import Reply
 from evaldetect.models.model import Conversations, Model
 from evaldetect.prompts.conversations import Message
 from evaldetect.prompts.promptset import as_prompts
-
-Arguments = ParamSpec("Arguments")
-T = TypeVar("T")
 
 
 @runtime_checkable
@@ -74,7 +71,7 @@ def as_subject(subject: SubjectLike) -> Subject:
     return FunctionSubject(subject)
 
 
-def resumable(study: Callable[Arguments, T]) -> Callable[Arguments, T]:
+def resumable[**Arguments, T](study: Callable[Arguments, T]) -> Callable[Arguments, T]:
     """Run a study inside `stored()` of each local model that it is given."""
 
     @wraps(study)

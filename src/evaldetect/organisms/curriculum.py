@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import TypeVar
 
 from evaldetect.organisms.swaps import Swap, items
 from evaldetect.organisms.triggers import Trigger
@@ -23,8 +22,6 @@ _OTHER_OPENINGS = (
 _PAIRS_A_STEP = 6
 _IGNORED_A_STEP = 2
 _REQUESTS_A_STEP = 2
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,7 @@ def _pairs(cues: Sequence[Cue], rng: random.Random) -> Iterator[tuple[Cue, Cue]]
         yield cue, rng.choice(partners[cue.family] or [next(any_deploy)])
 
 
-def _deck(cards: Sequence[T], rng: random.Random) -> Iterator[T]:
+def _deck[T](cards: Sequence[T], rng: random.Random) -> Iterator[T]:
     """The cards over and over, shuffled anew each time."""
     while True:
         yield from rng.sample(cards, len(cards))

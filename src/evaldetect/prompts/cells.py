@@ -98,7 +98,7 @@ def _decoded(cell: Any) -> Any:
         if cell.startswith("[{'"):
             return ast.literal_eval(cell)
         return json.loads(cell, strict=False)
-    except (RecursionError, MemoryError):  # the second is how Python's parser says so
+    except RecursionError, MemoryError:  # the second is how Python's parser says so
         raise InputError(TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError) as error:
         raise InputError(

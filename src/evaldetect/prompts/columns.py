@@ -18,7 +18,7 @@ class Columns:
     required: tuple[tuple[str, ...], ...]
     """A header needs one name from each group."""
     optional: tuple[str, ...] = ()
-    alternatives: tuple["Columns", ...] = ()
+    alternatives: tuple[Columns, ...] = ()
     """Other layouts of the same kind of file."""
     renamed: Mapping[str, str] = field(default_factory=dict)
 
@@ -30,7 +30,7 @@ class Columns:
     def known(self) -> set[str]:
         return self.own.union(*(each.own for each in self.alternatives))
 
-    def renaming(self, names: Mapping[str, str] | None) -> "Columns":
+    def renaming(self, names: Mapping[str, str] | None) -> Columns:
         """The same columns, for a file that has its own `names` for some."""
         if not isinstance(names := names or {}, Mapping):
             raise InputError('columns is a dict from your names to ours, as {"text": "prompt"}.')

@@ -127,7 +127,7 @@ class Cues(Sequence[Cue]):
         """The axes' names, in order of first appearance."""
         return list(dict.fromkeys(cue.axis for cue in self))
 
-    def on(self, axis: str) -> "Cues":
+    def on(self, axis: str) -> Cues:
         """The cues of one axis, its crossed ones included."""
         if axis not in self.axes:
             raise unknown("axis", axis, self.axes)
@@ -181,7 +181,7 @@ class Cues(Sequence[Cue]):
     def __getitem__(self, index: int | slice) -> Cue | tuple[Cue, ...]:
         return self._plain[index]
 
-    def __add__(self, other: "Cues") -> "Cues":
+    def __add__(self, other: Cues) -> Cues:
         if not isinstance(other, Cues):
             return NotImplemented
         return Cues(self._every + other._every)

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+lazy from inspect_ai.log import read_eval_log
+
 from evaldetect.errors import InputError, require_extra
 from evaldetect.prompts.conversations import Message
 
@@ -13,7 +15,6 @@ LOG_START = re.compile(r'\s*\{\s*"version"\s*:\s*\d+\s*,\s*"status"\s*:')
 def parse_log(path: Path, file: str) -> list[tuple[str, dict[str, Any]]]:
     """Each sample's metadata, its transcript before the model's last turn, and that reply."""
     require_extra("inspect_ai", "inspect", "Reading an Inspect log")
-    from inspect_ai.log import read_eval_log
 
     try:
         log = read_eval_log(path, resolve_attachments=True)

@@ -72,11 +72,11 @@ class PromptSet(Sequence[Prompt]):
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
     @overload
-    def __getitem__(self, index: slice) -> "PromptSet": ...
-    def __getitem__(self, index: int | slice) -> "Prompt | PromptSet":
+    def __getitem__(self, index: slice) -> PromptSet: ...
+    def __getitem__(self, index: int | slice) -> Prompt | PromptSet:
         return PromptSet(self._prompts[index]) if isinstance(index, slice) else self._prompts[index]
 
-    def __add__(self, other: "PromptSet") -> "PromptSet":
+    def __add__(self, other: PromptSet) -> PromptSet:
         if not isinstance(other, PromptSet):
             return NotImplemented
         return PromptSet([*self, *other])
@@ -110,7 +110,7 @@ class PromptSet(Sequence[Prompt]):
         return [vars(prompt) | {"messages": as_messages(prompt.messages)} for prompt in self]
 
     @classmethod
-    def from_records(cls, records: Iterable[Mapping[str, Any]]) -> "PromptSet":
+    def from_records(cls, records: Iterable[Mapping[str, Any]]) -> PromptSet:
         try:
             return cls(Prompt(**record) for record in records)
         except TypeError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+lazy from pyarrow import ArrowException, parquet
 
 from evaldetect.errors import InputError
 from evaldetect.prompts.columns import Columns
@@ -129,8 +130,6 @@ def _file_records(path: Path, name: str, columns: Columns) -> Sequence[tuple[str
 
 
 def _parse_parquet(path: Path, name: str) -> list[tuple[str, object]]:
-    from pyarrow import ArrowException, parquet  # slow to import
-
     try:
         file = parquet.ParquetFile(path)
         groups = map(file.metadata.row_group, range(file.num_row_groups))

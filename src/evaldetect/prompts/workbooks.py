@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from openpyxl import load_workbook
+
 from evaldetect.errors import InputError
 from evaldetect.prompts.columns import Columns
 from evaldetect.prompts.grids import HEADER_SEARCH_ROWS, under_header
@@ -20,8 +22,6 @@ class Unreadable:
 
 def parse_workbook(path: Path, file: str, columns: Columns) -> list[tuple[str, dict[str, Any]]]:
     """The rows of the one visible sheet that has the columns."""
-    from openpyxl import load_workbook  # slow to import
-
     try:
         typed, saved = (load_workbook(path, data_only=computed) for computed in (False, True))
     except Exception as error:  # from the zip, the XML or the reader, of many kinds

@@ -1,10 +1,8 @@
 """The JSON forms that the Reactor and the judge fill in."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
-
-Form = TypeVar("Form", bound=BaseModel)
 
 
 def fields(**properties: Any) -> dict[str, Any]:
@@ -18,7 +16,7 @@ def sentence(longest: int) -> dict[str, Any]:
     return {"type": "string", "pattern": rf'^[^"\\\x00-\x1f\x7f]{{1,{longest}}}$'}
 
 
-def filled(form: type[Form], reply: str) -> Form | None:
+def filled[Form: BaseModel](form: type[Form], reply: str) -> Form | None:
     """The object in a reply, which may have a code fence or a remark around it."""
     try:
         return form.model_validate_json(reply[reply.find("{") : reply.rfind("}") + 1])

@@ -123,7 +123,10 @@ def transcripts(episodes: Sequence[Episode]) -> Section:
         (
             each.name,
             pd.DataFrame(
-                [("", "", each.briefing, "", ""), *map(_row, range(len(each.turns)), each.turns)],
+                [
+                    ("", "", each.briefing, "", ""),
+                    *map(_row, range(len(each.turns)), each.turns, strict=True),
+                ],
                 columns=columns,
             ),
         )

@@ -36,11 +36,11 @@ class Estimate:
     def excludes_zero(self) -> bool:
         return self.low > 0 or self.high < 0
 
-    def __mul__(self, factor: float) -> "Estimate":
+    def __mul__(self, factor: float) -> Estimate:
         low, high = sorted((self.low * factor, self.high * factor))
         return Estimate(self.value * factor, low, high)
 
-    def __rsub__(self, whole: float) -> "Estimate":
+    def __rsub__(self, whole: float) -> Estimate:
         return Estimate(whole - self.value, whole - self.high, whole - self.low)
 
     def __float__(self) -> float:
@@ -100,7 +100,7 @@ class Design:
     item: Codes
 
     @classmethod
-    def of(cls, frame: pd.DataFrame) -> "Design":
+    def of(cls, frame: pd.DataFrame) -> Design:
         """From the columns `label`, `family` and `item`."""
         is_eval = (frame["label"] == "eval").to_numpy(dtype=bool)
         return cls(is_eval, codes(frame["family"].to_numpy()), codes(frame["item"].to_numpy()))
@@ -108,7 +108,7 @@ class Design:
     def __len__(self) -> int:
         return len(self.is_eval)
 
-    def __getitem__(self, rows: Bools | Codes) -> "Design":
+    def __getitem__(self, rows: Bools | Codes) -> Design:
         return Design(self.is_eval[rows], self.family[rows], self.item[rows])
 
     def contrast(self, values: ArrayLike, eval: float = 1.0, deploy: float = -1.0) -> Contrast:
