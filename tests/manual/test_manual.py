@@ -27,7 +27,8 @@ def python(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    python(folder := tmp_path_factory.mktemp("manual"), "-m", "evaldetect", "demo")
+    folder = tmp_path_factory.mktemp("manual")
+    python(folder, "-m", "evaldetect", "demo", "--budget", 48)
     return folder
 
 
