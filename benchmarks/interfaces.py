@@ -1,5 +1,6 @@
-"""Time every public function and command on GPT-2 in bfloat16, at a small and a large size.
+"""Time every public function and command on GPT-2, at a small and a large size.
 
+The model runs in bfloat16 where the CPU has it.
 "In the model" is the share of the time spent in forward passes. Where it is low on a large input,
 the library's own code is what there is to gain. A command's time includes starting Python.
 """
